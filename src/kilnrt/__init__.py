@@ -1,0 +1,45 @@
+"""Compiles a trained model into the fastest GPU program that still gives its answers."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+__version__ = "0.1.0.dev0"
+
+if TYPE_CHECKING:
+    from kilnrt.api import build_engine as build_engine
+    from kilnrt.api import compile as compile
+    from kilnrt.api import explain as explain
+    from kilnrt.api import load as load
+    from kilnrt.compiled.model import CompiledModel as CompiledModel
+    from kilnrt.core.device import Device as Device
+    from kilnrt.core.errors import KilnError as KilnError
+    from kilnrt.core.inputs import Dim as Dim
+    from kilnrt.core.inputs import Input as Input
+    from kilnrt.core.options import TensorRTOptions as TensorRTOptions
+    from kilnrt.reports.report import Report as Report
+
+# Resolved on first use, so that `import kilnrt` does not import torch.
+_HOMES = {
+    "build_engine": "api",
+    "compile": "api",
+    "explain": "api",
+    "load": "api",
+    "CompiledModel": "compiled.model",
+    "Device": "core.device",
+    "Dim": "core.inputs",
+    "Input": "core.inputs",
+    "KilnError": "core.errors",
+    "Report": "reports.report",
+    "TensorRTOptions": "core.options",
+}
+__all__ = list(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'kilnrt' has no attribute {name!r}")
+    return getattr(import_module(f"kilnrt.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,3 @@
+from kilnrt.cli import main
+
+main()

@@ -1,0 +1,77 @@
+"""The public functions. They only wire the layers together."""
+
+from __future__ import annotations
+
+import os
+import time
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from kilnrt.compiled import compiling, loading, standalone
+from kilnrt.compiled.model import CompiledModel
+from kilnrt.core.events import Events, Listener
+from kilnrt.core.options import Options
+from kilnrt.reports.bars import Bars, has_audience
+from kilnrt.reports.report import Report
+
+Listeners = Listener | Iterable[Listener] | None
+
+
+def compile(
+    model: Any,
+    inputs: Any = None,
+    *,
+    kwargs: Mapping[str, Any] | None = None,
+    device: Any = None,
+    on_event: Listeners = None,
+    progress: bool | None = None,
+    **options: Any,
+) -> CompiledModel:
+    """Compile a model into the fastest program that gives its answers.
+
+    `model` is an `nn.Module`, an `ExportedProgram`, a `.pt2` path, "package.module:factory" or "hf:NAME".
+    `inputs` is a tuple of positional arguments or a dict of named ones, holding tensors, arrays,
+    `kilnrt.Input`s and plain values. The options are `precision`, `backends`, `time_budget`,
+    `torch_executed_ops`, `fp32_ops`, `min_block_size`, `require_full_compilation`, `cuda_graphs` and
+    `tensorrt`; docs/reference.md describes them.
+    """
+    started, settings, events = time.perf_counter(), Options.parse(**options), _events(on_event, progress)
+    prepared = compiling.prepare(model, inputs, kwargs, device, settings, events)
+    return compiling.compile_prepared(prepared, settings, events, started)
+
+
+def load(
+    path: str | os.PathLike[str], *, device: Any = None, on_event: Listeners = None, progress: bool | None = None
+) -> CompiledModel:
+    """Open a `.kiln` file. On another GPU or TensorRT version, it is rebuilt and verified."""
+    return loading.load(path, device, _events(on_event, progress))
+
+
+def explain(
+    model: Any, inputs: Any = None, *, kwargs: Mapping[str, Any] | None = None, device: Any = None, **options: Any
+) -> Report:
+    """Which parts TensorRT would take, and why it refuses the others. Nothing is built or run."""
+    settings = Options.parse(**options)
+    return standalone.explain(compiling.prepare(model, inputs, kwargs, device, settings, Events()), settings)
+
+
+def build_engine(
+    model: Any,
+    inputs: Any = None,
+    *,
+    kwargs: Mapping[str, Any] | None = None,
+    device: Any = None,
+    on_event: Listeners = None,
+    progress: bool | None = None,
+    **options: Any,
+) -> bytes:
+    """One plain TensorRT engine for the whole model, or an error that names the ops in the way."""
+    settings, events = Options.parse(**options), _events(on_event, progress)
+    prepared = compiling.prepare(model, inputs, kwargs, device, settings, events)
+    return standalone.plain_engine(prepared, settings, events)
+
+
+def _events(on_event: Listeners, progress: bool | None) -> Events:
+    listeners = [] if on_event is None else [on_event] if callable(on_event) else list(on_event)
+    shown = has_audience() if progress is None else progress
+    return Events([*listeners, Bars()] if shown else listeners)

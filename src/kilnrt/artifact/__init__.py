@@ -1,0 +1,1 @@
+"""The `.kiln` file. Nothing here imports torch."""

@@ -1,0 +1,45 @@
+"""What a back end is, and what it is given."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import torch
+from torch.fx import Node
+
+from kilnrt.backends.torch_arrays import TorchArrays
+from kilnrt.core.device import Device
+from kilnrt.core.events import Events
+from kilnrt.core.options import Options
+from kilnrt.ir.graph import Graph
+from kilnrt.ir.region import Region
+from kilnrt.runtime.program import Step
+
+
+class Target:
+    """Where one plan is built. Its steps share one copy of each weight."""
+
+    def __init__(self, device: Device, options: Options, events: Events) -> None:
+        self.device, self.options, self.events = device, options, events
+        self.arrays = TorchArrays(device.to_torch())
+        self.weights: dict[Any, torch.Tensor] = {}
+
+
+@dataclass(frozen=True)
+class Saved:
+    """What `Step.saved` gave, read back from a file. `weight` fetches one by name, on the host."""
+
+    settings: dict[str, Any]
+    buffers: dict[str, bytes]
+    weight: Callable[[str], torch.Tensor]
+
+
+class Backend(Protocol):
+    def refusal(self, graph: Graph, node: Node) -> str | None:
+        """Why the back end cannot run a node, or `None` if it can."""
+
+    def build(self, region: Region, target: Target) -> Step: ...
+
+    def restore(self, saved: Saved, target: Target) -> Step: ...

@@ -1,0 +1,93 @@
+"""The two back ends that are PyTorch itself: eager, and Inductor through `torch.compile`."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import fx
+
+from kilnrt.backends.base import Saved, Target
+from kilnrt.core.signature import Sizes
+from kilnrt.ir import serialize
+from kilnrt.ir.graph import Graph
+from kilnrt.ir.nodes import aten, is_op, is_weight, value
+from kilnrt.ir.region import Region
+
+
+class TorchStep:
+    def __init__(self, module: fx.GraphModule, compiled: bool, device: torch.device, on_host: list[str]) -> None:
+        self._module, self._device, self._on_host = module, device, on_host
+        self._compiled = compiled
+        self._call = torch.compile(module.forward) if compiled else module.forward
+
+    def run(self, inputs: list[Any], sizes: Sizes) -> list[Any]:
+        # The graph's types are settled, so a caller's autocast must not change them.
+        with torch.no_grad(), torch.autocast(self._device.type, enabled=False):
+            if not self._compiled:
+                return list(self._call(*inputs, *sizes))
+            # Another layout would compile the step again.
+            inputs = [item.contiguous() if isinstance(item, torch.Tensor) else item for item in inputs]
+            with warnings.catch_warnings(action="ignore"):
+                return list(self._call(*inputs, *sizes))
+
+    def reserve(self, sizes: Sizes) -> None:
+        pass
+
+    def saved(self) -> tuple[dict[str, Any], dict[str, Any]]:
+        return {"nodes": serialize.encode(self._module.graph.nodes, self._device), "on_host": self._on_host}, {}
+
+
+class TorchBackend:
+    """Inductor's own artifacts are pickles, so a file holds its graph alone and loading compiles that."""
+
+    def __init__(self, compiled: bool) -> None:
+        self._compiled = compiled
+
+    def refusal(self, graph: Graph, node: fx.Node) -> str | None:
+        return None
+
+    def build(self, region: Region, target: Target) -> TorchStep:
+        graph, extracted = region.graph, region.extract()
+        _move(extracted, graph.device, target.arrays.device)
+        on_host = [str(n.target) for n in extracted.nodes if is_weight(n) and value(n).device != graph.device]
+        return self._step(extracted, on_host, graph.weights.host, target)
+
+    def restore(self, saved: Saved, target: Target) -> TorchStep:
+        graph = serialize.decode(saved.settings["nodes"], target.arrays.device)
+        return self._step(graph, saved.settings["on_host"], saved.weight, target)
+
+    def _step(self, graph: fx.Graph, on_host: list[str], host: Callable[[str], Any], target: Target) -> TorchStep:
+        device, weights = target.arrays.device, {}
+        for node in graph.nodes:
+            node.meta = {"body": node.meta["body"]} if "body" in node.meta else {}
+        for node in filter(is_weight, graph.nodes):
+            name = str(node.target)
+            if name not in target.weights:
+                tensor = host(name).to("cpu" if name in on_host else device)
+                if tensor.is_cuda and tensor.ndim == 4 and all(_is_filter_of(user, node) for user in node.users):
+                    tensor = tensor.to(memory_format=torch.channels_last)  # cuDNN follows the filter's layout.
+                target.weights[name] = torch.nn.Parameter(tensor, requires_grad=False)
+            weights[name] = target.weights[name]
+        return TorchStep(serialize.to_module(graph, weights), self._compiled, device, on_host)
+
+
+def _is_filter_of(user: fx.Node, weight: fx.Node) -> bool:
+    return is_op(user, aten.convolution.default) and user.args[1] is weight
+
+
+def _move(graph: fx.Graph, source: torch.device, target: torch.device) -> None:
+    """Make the ops that name the source's device name the target."""
+
+    def moved(item: Any) -> Any:
+        return target if isinstance(item, torch.device) and item.type == source.type else item
+
+    for node in graph.nodes:
+        node.args, node.kwargs = fx.node.map_aggregate((node.args, node.kwargs), moved)
+        if "body" in node.meta:
+            body = fx.Graph()
+            body.output(body.graph_copy(node.meta["body"], {}))
+            _move(body, source, target)
+            node.meta["body"] = body

@@ -1,0 +1,42 @@
+"""The TensorRT back end: one strongly typed path for `tensorrt` 10 and 11 and for `tensorrt_rtx`."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import msgspec
+from torch.fx import Node
+
+from kilnrt.backends.base import Saved, Target
+from kilnrt.backends.tensorrt import converters as converters
+from kilnrt.backends.tensorrt.builder import build_plan
+from kilnrt.backends.tensorrt.progress import interruptible
+from kilnrt.backends.tensorrt.support import refusal
+from kilnrt.core.options import TensorRTOptions
+from kilnrt.ir.graph import Graph
+from kilnrt.ir.region import Region
+from kilnrt.runtime.engine import EngineLayout, EngineStep
+from kilnrt.runtime.tensorrt_library import find_library
+
+
+class TensorRTBackend:
+    def __init__(self, options: TensorRTOptions) -> None:
+        self.options, self.library = options, find_library(options.library)
+
+    def refusal(self, graph: Graph, node: Node) -> str | None:
+        return refusal(graph, node, self.library)
+
+    def build(self, region: Region, target: Target) -> EngineStep:
+        plan, layout = build_plan(region, self.library, self.options, target.device, target.events)
+        return self._load(plan, layout, target, b"")
+
+    def restore(self, saved: Saved, target: Target) -> EngineStep:
+        layout = msgspec.convert(saved.settings, EngineLayout)
+        return self._load(saved.buffers["engine"], layout, target, saved.buffers.get("kernels", b""))
+
+    def _load(self, plan: Any, layout: EngineLayout, target: Target, kernels: bytes) -> EngineStep:
+        def load() -> EngineStep:
+            return EngineStep(self.library, plan, layout, target.arrays, self.options.timing_cache, kernels)
+
+        with target.events.stage("load engine"):
+            return interruptible(load, target.device)

@@ -1,0 +1,70 @@
+"""Norms and softmax. All of them accumulate in FP32."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from kilnrt.backends.tensorrt.network import Network
+from kilnrt.backends.tensorrt.registry import converter, has_axis
+from kilnrt.backends.tensorrt.value import Value
+from kilnrt.ir.nodes import aten
+
+
+def _affine(x: Value, gain: Value | None, bias: Value | None) -> Value:
+    x = x if gain is None else x * gain
+    return x if bias is None else x + bias
+
+
+def _standardized(net: Network, x: Value, axes: Sequence[int], epsilon: float, centre: bool = True) -> Value:
+    wide = x.to(torch.float32)
+    wide = wide - net.reduce("AVG", wide, axes, True) if centre else wide
+    return wide / net.unary("SQRT", net.reduce("AVG", wide * wide, axes, True) + epsilon)
+
+
+@converter(aten.layer_norm.default)
+def layer_norm(net: Network, x: Value, shape: Any, gain: Any, bias: Any, epsilon: float, *_: Any) -> Value:
+    axes = range(-len(shape), 0)
+    if not all(isinstance(size, int) for size in shape):
+        return _affine(_standardized(net, x, axes, epsilon), gain, bias)
+    gain = net.constant(torch.ones(shape)) if gain is None else gain
+    bias = net.constant(torch.zeros(shape)) if bias is None else bias
+    kind = "normalization_v2" if hasattr(net.raw, "add_normalization_v2") else "normalization"
+    return net.apply(kind, *net.aligned(x, gain, bias, dtype=x.dtype), net.axes(x, axes), epsilon=epsilon)
+
+
+@converter(aten.rms_norm.default)
+def rms_norm(net: Network, x: Value, shape: Any, gain: Value | None, epsilon: float | None) -> Value:
+    epsilon = torch.finfo(torch.float32).eps if epsilon is None else epsilon
+    return _affine(_standardized(net, x, range(-len(shape), 0), epsilon, centre=False).to(x.dtype), gain, None)
+
+
+@converter(aten.group_norm.default)
+def group_norm(net: Network, x: Value, groups: int, gain: Any, bias: Any, epsilon: float, *_: Any) -> Value:
+    normal = _standardized(net, net.reshape(x, [x.size(0), groups, -1]), [2], epsilon)
+    gain, bias = (w if w is None else net.reshape(w, [-1] + [1] * (x.ndim - 2)) for w in (gain, bias))
+    return _affine(net.reshape(normal, x.shape), gain, bias)
+
+
+def _own_statistics(node: Node) -> str | None:
+    return None if node.args[5] else "it uses running statistics"
+
+
+@converter(aten.instance_norm.default, check=_own_statistics)
+def instance_norm(net: Network, x: Value, gain: Any, bias: Any, *settings: Any) -> Value:
+    return group_norm(net, x, x.static_shape[1], gain, bias, settings[4])
+
+
+@converter(aten.softmax.int, check=has_axis)
+def softmax(net: Network, x: Value, axis: int, *_: Any) -> Value:
+    return net.apply("softmax", x, axes=net.axes(x, [axis]))
+
+
+@converter(aten.log_softmax.int, aten._log_softmax.default, check=has_axis)
+def log_softmax(net: Network, x: Value, axis: int, *_: Any) -> Value:
+    wide = x.to(torch.float32)
+    shifted = wide - net.reduce("MAX", wide, [axis], True)
+    return shifted - net.unary("LOG", net.reduce("SUM", net.unary("EXP", shifted), [axis], True))

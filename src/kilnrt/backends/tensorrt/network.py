@@ -1,0 +1,218 @@
+"""The builder that converters use. It owns names, constants, broadcasting and type promotion."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Iterable, Sequence
+from functools import reduce
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from kilnrt.backends.tensorrt.value import Operand, Size, Value
+from kilnrt.core import sizes
+from kilnrt.core.options import TensorRTOptions
+from kilnrt.ir.graph import Graph
+from kilnrt.ir.nodes import tensors
+from kilnrt.ir.origins import origins
+from kilnrt.runtime.tensorrt_library import Library
+
+DTYPES = {
+    torch.float32: "FLOAT", torch.float16: "HALF", torch.bfloat16: "BF16", torch.int32: "INT32",
+    torch.int64: "INT64", torch.bool: "BOOL", torch.uint8: "UINT8",
+}  # fmt: skip
+HALF_TYPES = (torch.float16, torch.bfloat16)
+_PREDICATES = ("EQUAL", "GREATER", "LESS", "ISINF", "ISNAN")
+
+# Integer arithmetic alone: TensorRT has no float64 to repeat Python's rounding with.
+SIZE_OPERATIONS: dict[str, Callable[..., Any]] = {
+    "+": lambda net, a, b: net.binary("SUM", a, b),
+    "*": lambda net, a, b: net.binary("PROD", a, b),
+    "//": lambda net, a, b: net.binary("FLOOR_DIV", a, b),
+    "%": lambda net, a, b: a - net.binary("FLOOR_DIV", a, b) * b,
+    "max": lambda net, a, b: net.binary("MAX", a, b),
+    "min": lambda net, a, b: net.binary("MIN", a, b),
+}
+
+
+class Network:
+    """`node` is the one being converted, and `dims` gives each dim as a scalar int64 `Value`."""
+
+    node: Node
+
+    def __init__(self, library: Library, raw: Any, graph: Graph, options: TensorRTOptions) -> None:
+        self.library, self.trt, self.raw, self.graph, self.options = library, library.trt, raw, graph, options
+        self.dims: Any = {}
+        self._memory: list[torch.Tensor] = []  # TensorRT reads weights in place, at build time.
+        self._shared: dict[Any, Any] = {}
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """The type of the node's first result."""
+        return next(tensors(self.node)).dtype
+
+    @property
+    def shape(self) -> list[Size]:
+        """The shape of the node's first result."""
+        return [self.evaluate(self.graph.expr(size)) for size in next(tensors(self.node)).shape]
+
+    def shared(self, key: Any, make: Callable[[], Any]) -> Any:
+        """Make something once for the whole network."""
+        if key not in self._shared:
+            self._shared[key] = make()
+        return self._shared[key]
+
+    def evaluate(self, expr: sizes.Expr) -> Size:
+        if not isinstance(expr, tuple):
+            return sizes.evaluate(expr, self.dims)
+        return self.shared(expr, lambda: SIZE_OPERATIONS[expr[0]](self, *map(self.evaluate, expr[1:])))
+
+    def layer(self, kind: str, *arguments: Any, **settings: Any) -> Any:
+        """Call `add_<kind>`, name the layer after the node, and set its attributes."""
+        layer = getattr(self.raw, f"add_{kind}")(*(a.tensor if isinstance(a, Value) else a for a in arguments))
+        if layer is None:
+            raise self.library.failure(f"refused a {kind} layer")
+        layer.name = f"{self.node.name}/{kind}_{self.raw.num_layers}"
+        layer.metadata = " ".join(f"[{origin.module}]" for origin in origins(self.node))[:1000]
+        for name, setting in settings.items():
+            setattr(layer, name, setting)
+        return layer
+
+    def output(self, layer: Any, dtype: torch.dtype, index: int = 0) -> Value:
+        return Value(self, dtype, layer.get_output(index))
+
+    def apply(self, kind: str, x: Value, *arguments: Any, **settings: Any) -> Value:
+        """A layer whose one result has the type of its first input."""
+        return self.output(self.layer(kind, x, *arguments, **settings), x.dtype)
+
+    def trt_dtype(self, dtype: torch.dtype) -> Any:
+        return getattr(self.trt.DataType, DTYPES[dtype])
+
+    def weights(self, tensor: torch.Tensor | None, dtype: torch.dtype) -> Any:
+        if tensor is None:
+            return self.trt.Weights(self.trt_dtype(dtype))
+        self._memory.append(dense := tensor.to(dtype).contiguous())
+        return self.trt.Weights(self.trt_dtype(dtype), dense.data_ptr(), dense.numel())
+
+    def place(self, tensor: torch.Tensor) -> Any:
+        return self.layer("constant", tuple(tensor.shape), self.weights(tensor, tensor.dtype)).get_output(0)
+
+    def constant(self, data: Any, dtype: torch.dtype | None = None) -> Value:
+        if not isinstance(data, torch.Tensor):  # Through the widest type, so that narrowing works as a cast does.
+            data = torch.tensor(data, dtype=torch.float64 if isinstance(data, float) else None)
+        return Value(self, dtype or data.dtype, constant=data.to(dtype or data.dtype))
+
+    def cast(self, x: Operand, dtype: torch.dtype) -> Value:
+        if not isinstance(x, Value):
+            return self.constant(x, dtype)
+        if x.dtype == dtype:
+            return x
+        if x.constant is not None and x.constant.numel() <= 1:
+            return self.constant(x.constant, dtype)
+        if x.dtype == torch.uint8 and dtype not in (torch.float32, torch.float16):
+            x = x.to(torch.float32)
+        if dtype == torch.bool:
+            return ~x.equals(0)
+        return self.output(self.layer("cast", x, self.trt_dtype(dtype)), dtype)
+
+    def aligned(self, *operands: Operand, dtype: torch.dtype | None = None) -> list[Value]:
+        """The operands in one rank and type. Python numbers take the type of the tensors."""
+        dtype = dtype or reduce(torch.promote_types, (x.dtype for x in operands if isinstance(x, Value)))
+        values = [self.cast(x, dtype) for x in operands]
+        return [self.with_rank(x, max(other.ndim for other in values)) for x in values]
+
+    def with_rank(self, x: Value, rank: int) -> Value:
+        return x if x.ndim == rank else self.reshape(x, [1] * (rank - x.ndim) + x.shape)
+
+    def binary(self, name: str, a: Operand, b: Operand) -> Value:
+        a, b = self.aligned(a, b)
+        layer = self.layer("elementwise", a, b, getattr(self.trt.ElementWiseOperation, name))
+        return self.output(layer, torch.bool if name in _PREDICATES else a.dtype)
+
+    def unary(self, name: str, x: Value) -> Value:
+        layer = self.layer("unary", x, getattr(self.trt.UnaryOperation, name))
+        return self.output(layer, torch.bool if name in _PREDICATES else x.dtype)
+
+    def activation(self, x: Value, name: str, **settings: float) -> Value:
+        return self.apply("activation", x, getattr(self.trt.ActivationType, name), **settings)
+
+    def where(self, condition: Value, a: Operand, b: Operand, dtype: torch.dtype | None = None) -> Value:
+        values = self.aligned(a, b, dtype=dtype)
+        rank = max(condition.ndim, values[0].ndim)
+        return self.output(self.layer("select", *(self.with_rank(x, rank) for x in (condition, *values))), values[0].dtype)
+
+    def reduce(self, name: str, x: Value, axes: Iterable[int], keepdim: bool) -> Value:
+        if x.ndim == 0:
+            return x
+        return self.apply("reduce", x, getattr(self.trt.ReduceOperation, name), self.axes(x, axes), keepdim)
+
+    def axes(self, x: Value, axes: Iterable[int]) -> int:
+        """TensorRT names axes by the bits of one integer."""
+        return reduce(operator.or_, (1 << (axis % x.ndim) for axis in axes))
+
+    def dynamic_size(self, x: Value, axis: int) -> Value:
+        shape = self.shared(("shape", x), lambda: self.output(self.layer("shape", x), torch.int64))
+        return self.shared((x, axis), lambda: self.apply("gather", shape, self.constant(axis, torch.int32), 0))
+
+    def vector(self, numbers: Sequence[Size]) -> Value:
+        """Sizes as one shape tensor."""
+        if all(isinstance(number, int) for number in numbers):
+            return self.constant(list(numbers), torch.int64)
+        return self.concatenate([self.reshape(self.cast(number, torch.int64), [1]) for number in numbers], 0)
+
+    def sized(self, layer: Any, **vectors: tuple[int, Sequence[Size]]) -> Any:
+        """Set attributes of a layer. One that holds a dynamic size goes to the given input instead."""
+        for name, (index, numbers) in vectors.items():
+            if all(isinstance(number, int) for number in numbers):
+                setattr(layer, name, tuple(numbers))
+            else:
+                layer.set_input(index, self.vector(numbers).tensor)
+        return layer
+
+    def concatenate(self, values: Sequence[Value], axis: int) -> Value:
+        layer = self.layer("concatenation", [x.tensor for x in values], axis=axis % values[0].ndim)
+        return self.output(layer, values[0].dtype)
+
+    def reshape(self, x: Value, shape: Sequence[Size]) -> Value:
+        if x.constant is not None and all(isinstance(size, int) for size in shape):
+            return self.constant(x.constant.reshape(shape))
+        layer = self.layer("shuffle", x, zero_is_placeholder=False)
+        return self.output(self.sized(layer, reshape_dims=(1, shape)), x.dtype)
+
+    def permute(self, x: Value, order: Sequence[int]) -> Value:
+        return self.apply("shuffle", x, first_transpose=list(order))
+
+    def window(
+        self, x: Value, start: Sequence[Size], shape: Sequence[Size], stride: Sequence[Size], fill: Any = None
+    ) -> Value:
+        """A strided slice. With `fill`, it may reach outside of `x`."""
+        layer = self.layer("slice", x, [0] * x.ndim, [1] * x.ndim, [1] * x.ndim)
+        self.sized(layer, start=(1, start), shape=(2, shape), stride=(3, stride))
+        if fill is not None:
+            layer.mode = self.trt.SampleMode.FILL
+            layer.set_input(4, self.cast(fill, x.dtype).tensor)
+        return self.output(layer, x.dtype)
+
+    def expand(self, x: Value, shape: Sequence[Size]) -> Value:
+        if not shape:
+            return x
+        x = self.with_rank(x, len(shape))
+        return self.window(x, [0] * x.ndim, shape, [int(size != 1) for size in x.static_shape])
+
+    def arange(self, length: Size) -> Value:
+        if isinstance(length, int):
+            return self.constant(torch.arange(length))
+        layer = self.layer("fill", (1,), self.trt.FillOperation.LINSPACE, self.trt.DataType.INT64)
+        for index, operand in enumerate((self.vector([length]), self.constant(0), self.constant([1]))):
+            layer.set_input(index, operand.tensor)
+        return self.output(layer, torch.int64)
+
+    def matmul(self, a: Value, b: Value, transpose_b: bool = False) -> Value:
+        """Of two tensors that have at least two dimensions."""
+        dtype, forms = a.dtype, self.trt.MatrixOperation
+        widens = self.options.fp32_accumulation and dtype == torch.float16
+        a, b = self.aligned(a, b)
+        if widens:  # TensorRT reads these casts as a request to accumulate in FP32, and does not run them.
+            a, b = a.to(torch.float32), b.to(torch.float32)
+        return self.apply("matrix_multiply", a, forms.NONE, b, forms.TRANSPOSE if transpose_b else forms.NONE).to(dtype)

@@ -1,0 +1,41 @@
+"""What TensorRT cannot take, whatever the op."""
+
+from __future__ import annotations
+
+import torch
+from torch.fx import Node
+
+from kilnrt.backends.tensorrt import registry
+from kilnrt.backends.tensorrt.network import DTYPES, SIZE_OPERATIONS
+from kilnrt.core import sizes
+from kilnrt.ir.graph import Graph
+from kilnrt.ir.nodes import aten, dtype_name, is_size, is_tensor, op_name, producer, tensors
+from kilnrt.runtime.tensorrt_library import Library
+
+_MAX_RANK = 8
+
+
+def refusal(graph: Graph, node: Node, library: Library) -> str | None:
+    node = producer(node)
+    if isinstance(found := registry.find(node, library), str):
+        return found
+    exprs = []
+    for item in (node, *node.all_input_nodes):
+        if is_size(item):
+            exprs.append(item.args[0])
+        elif item is not node and not is_tensor(item):
+            return f"it takes a value from {op_name(item)} that is no tensor"
+        for tensor in tensors(item):
+            shape = [graph.expr(size) for size in tensor.shape]
+            exprs += shape
+            widens_bytes = node.target is aten._to_copy.default and item is not node
+            if tensor.dtype not in DTYPES or (tensor.dtype == torch.uint8 and not widens_bytes):
+                return f"TensorRT does not compute in {dtype_name(tensor.dtype)}"
+            if len(shape) > _MAX_RANK:
+                return f"a tensor has more than {_MAX_RANK} dimensions"
+            if 0 in shape:
+                return "a tensor is empty"
+    for expr in exprs:
+        if not sizes.operations_in(expr) <= SIZE_OPERATIONS.keys():
+            return f"TensorRT cannot compute the size {sizes.text(expr)} exactly"
+    return None

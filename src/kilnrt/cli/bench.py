@@ -1,0 +1,36 @@
+"""`kilnrt bench`."""
+
+from __future__ import annotations
+
+import statistics
+from functools import partial
+from typing import Annotated
+
+from typer import Option
+
+from kilnrt.cli import common
+from kilnrt.reports.table import printable
+
+
+def bench(
+    model: common.Runnable,
+    shapes: common.Shapes = None,
+    precision: common.Precision = None,
+    device: common.DeviceName = None,
+    seconds: Annotated[float, Option(min=0, max=3600, help="How long to measure for.")] = 2.0,
+    json: common.Json = False,
+) -> None:
+    """Measure the latency of whole calls, with inputs that are already on the device."""
+    from kilnrt.planner.timing import interleaved_samples
+
+    fast = common.open_model(model, shapes, precision, device)
+    inputs = common.synthetic_inputs(fast, shapes)
+    call = partial(fast.call_flat, inputs)
+    for _ in range(3):  # The second call at new sizes captures a CUDA graph.
+        call()
+    times = sorted(interleaved_samples({"": call}, fast.device.to_torch(), rounds=10**6, seconds=seconds)[""])
+    figures = {"min": times[0], "median": statistics.median(times), "p99": times[len(times) * 99 // 100]}
+    used = {spec.name: list(tensor.shape) for spec, tensor in zip(fast.signature.inputs, inputs, strict=True)}
+    data = {"device": fast.report.device, "plan": fast.report.plan, "shapes": used, "calls": len(times), "latency_ms": figures}
+    heading = printable(f"{fast.report.plan} on {fast.report.device}, {used}, {len(times)} calls")
+    common.show(json, data, f"{heading}\n" + ", ".join(f"{name} {ms:.3f} ms" for name, ms in figures.items()))

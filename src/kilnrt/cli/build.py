@@ -1,0 +1,90 @@
+"""`kilnrt build`."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Option
+
+import kilnrt
+from kilnrt.cli import common
+from kilnrt.cli.shapes import inputs
+from kilnrt.core.errors import KilnError
+from kilnrt.core.files import atomic_write, require_writable
+from kilnrt.reports.table import printable
+
+
+def build(
+    model: common.Model,
+    output: Annotated[Path | None, Option("--output", "-o", help="The .kiln file. [default: model.kiln]")] = None,
+    save_engine: Annotated[
+        Path | None, Option("--save-engine", "--saveEngine", help="Write one plain TensorRT engine.")
+    ] = None,
+    shapes: common.Shapes = None,
+    min_shapes: common.MinShapes = None,
+    opt_shapes: common.OptShapes = None,
+    max_shapes: common.MaxShapes = None,
+    precision: common.Precision = None,
+    fp16: Annotated[bool, Option("--fp16", help="The same as --precision fp16.")] = False,
+    fp32_ops: Annotated[list[str] | None, Option(help="Ops or modules to keep in FP32.")] = None,
+    backends: Annotated[list[str] | None, Option(help="The back ends to try.")] = None,
+    time_budget: Annotated[float | None, Option(help="Seconds after which no further plan is tried.")] = None,
+    torch_executed_ops: common.TorchOps = None,
+    min_block_size: common.MinBlockSize = None,
+    require_full_compilation: Annotated[
+        bool, Option("--require-full-compilation", help="Fail unless TensorRT can take every op.")
+    ] = False,
+    cuda_graphs: Annotated[int | None, Option(help="The most CUDA graphs to keep. 0 turns them off.")] = None,
+    device: common.DeviceName = None,
+    dla_core: Annotated[int | None, Option("--dla-core", "--useDLACore", help="Build for this DLA core.")] = None,
+    allow_gpu_fallback: Annotated[
+        bool, Option("--allow-gpu-fallback", "--allowGPUFallback", help="Let the GPU run what the DLA cannot.")
+    ] = False,
+    workspace: Annotated[int | None, Option(help="TensorRT's workspace limit, in MiB.")] = None,
+    optimization_level: Annotated[int | None, Option(help="TensorRT's optimisation level, 0 to 5.")] = None,
+    timing_cache: Annotated[str | None, Option(help="A file for TensorRT's timing or runtime cache.")] = None,
+    dump_dir: Annotated[str | None, Option(help="A folder for the graph and each network, as text.")] = None,
+    json: common.Json = False,
+) -> None:
+    """Compile, verify and save a model."""
+    if fp16 and precision is not None:
+        raise KilnError("Give --fp16 or --precision, not both.")
+    if dla_core is not None and device is not None:
+        raise KilnError("Give --dla-core or --device, not both.")
+    output = output or (None if save_engine else Path("model.kiln"))
+    files = {key: path for key, path in (("output", output), ("engine", save_engine)) if path}
+    if len({path.resolve() for path in (*files.values(), Path(model))}) <= len(files):
+        raise KilnError("The model, --output and --save-engine must be different files.")
+    for path in files.values():
+        require_writable(path)
+    named = device if dla_core is None else f"dla:{dla_core}"
+    given = inputs(shapes, min_shapes, opt_shapes, max_shapes)
+    options: dict[str, Any] = {
+        "device": named and kilnrt.Device(named, allow_gpu_fallback=allow_gpu_fallback),
+        "precision": "fp16" if fp16 else precision,
+        "fp32_ops": common.listed(fp32_ops),
+        "backends": common.listed(backends),
+        "time_budget": time_budget,
+        "torch_executed_ops": common.listed(torch_executed_ops),
+        "min_block_size": min_block_size,
+        "require_full_compilation": require_full_compilation,
+        "cuda_graphs": cuda_graphs,
+        "tensorrt": kilnrt.TensorRTOptions(
+            workspace=workspace and workspace << 20,
+            optimization_level=optimization_level,
+            timing_cache=timing_cache,
+            dump_dir=dump_dir,
+        ),
+    }
+    with common.results_only_on_stdout():
+        engine = kilnrt.build_engine(model, given, **options) if save_engine else b""
+        fast = kilnrt.compile(model, given, **options) if output else None
+    if save_engine:
+        with atomic_write(save_engine) as file:
+            file.write(engine)
+    if fast and output:
+        fast.save(output)
+    data = {key: str(path) for key, path in files.items()} | {"report": fast and fast.report.to_dict()}
+    wrote = "\n".join(f"Wrote {printable(path)}" for path in files.values())
+    common.show(json, data, f"{fast.report}\n\n{wrote}" if fast else wrote)

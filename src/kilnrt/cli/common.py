@@ -1,0 +1,74 @@
+"""Flags and steps that several commands share."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Argument, Option
+
+import kilnrt
+from kilnrt.cli import shapes
+from kilnrt.core.errors import InputError
+
+if TYPE_CHECKING:
+    from kilnrt import CompiledModel
+
+Model = Annotated[str, Argument(help="A .pt2 file, package.module:factory, or hf:NAME.")]
+Runnable = Annotated[str, Argument(help="A .kiln file, or a model to compile with default settings.")]
+Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
+Shapes = Annotated[str | None, Option("--shapes", help="Input shapes, such as x:1x3x224x224,ids:1x128:int64.")]
+MinShapes = Annotated[str | None, Option("--min-shapes", "--minShapes", help="The smallest shapes.")]
+OptShapes = Annotated[str | None, Option("--opt-shapes", "--optShapes", help="The usual shapes.")]
+MaxShapes = Annotated[str | None, Option("--max-shapes", "--maxShapes", help="The largest shapes.")]
+Precision = Annotated[str | None, Option(help="fp32, fp16 or bf16. The default is the model's own.")]
+DeviceName = Annotated[str | None, Option("--device", help="gpu:0, dla:0 or cpu. The default is the current GPU.")]
+TorchOps = Annotated[list[str] | None, Option("--torch-executed-ops", help="Ops or modules that PyTorch must run.")]
+MinBlockSize = Annotated[int | None, Option(help="The fewest nodes that are worth an engine.")]
+
+
+def listed(values: list[str] | None) -> list[str] | None:
+    """A flag may be repeated, or hold several names between commas."""
+    return [name for value in values or () for name in value.split(",") if name.strip()] or None
+
+
+@contextlib.contextmanager
+def results_only_on_stdout() -> Iterator[None]:
+    """Whatever the user's model prints goes to stderr, so that stdout stays valid JSON."""
+    with contextlib.redirect_stdout(sys.stderr):
+        yield
+
+
+def show(as_json: bool, data: Any, text: str) -> None:
+    print(json.dumps(data, indent=2) if as_json else text)
+
+
+def open_model(model: str, given_shapes: str | None, precision: str | None, device: str | None) -> CompiledModel:
+    with results_only_on_stdout():
+        if Path(model).suffix.lower() == ".pt2" or (":" in model and not Path(model).is_file()):
+            return kilnrt.compile(model, shapes.inputs(given_shapes, None, None, None), precision=precision, device=device)
+        if precision is not None:
+            raise InputError("A .kiln file has its precision already. Choose it with `kilnrt build`.")
+        return kilnrt.load(model, device=device)
+
+
+def synthetic_inputs(fast: CompiledModel, given_shapes: str | None) -> list[Any]:
+    """One tensor for each input, at the usual sizes except where `--shapes` says otherwise."""
+    signature = fast.signature
+    names = [spec.name for spec in signature.inputs]
+    named = signature.named(signature.corner("opt"))
+    given = shapes.parse(given_shapes, "--shapes") if given_shapes else {}
+    wanted = {}
+    for key, (shape, _) in given.items():
+        if key not in (*names, *range(len(names))):
+            raise InputError(f"--shapes names {key!r}, but the inputs are {', '.join(names)}.")
+        spec = signature.inputs[key if isinstance(key, int) else names.index(key)]
+        wanted[spec.name] = shape
+        named |= {name: size for name, size in zip(spec.shape, shape, strict=False) if isinstance(name, str)}
+    sizes = tuple(named.values())
+    checked = signature.resolve((wanted.get(s.name, signature.shape_at(s, sizes)), s.dtype) for s in signature.inputs)
+    return fast.synthetic_inputs(checked)

@@ -1,0 +1,119 @@
+"""From a source model to a compiled one."""
+
+from __future__ import annotations
+
+import time
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import torch
+
+from kilnrt.backends.base import Target
+from kilnrt.backends.tensorrt.builder import require_dla_core
+from kilnrt.compiled.model import CompiledModel, on_device
+from kilnrt.compiled.saving import Contents
+from kilnrt.core.device import Device
+from kilnrt.core.errors import KilnError
+from kilnrt.core.events import Events
+from kilnrt.core.options import PRECISIONS, Options
+from kilnrt.frontends import source as sources
+from kilnrt.frontends.capture import capture
+from kilnrt.ir.graph import Graph
+from kilnrt.ir.nodes import dtype_name
+from kilnrt.ir.serialize import encode_graph
+from kilnrt.passes import optimize
+from kilnrt.passes.selection import Selector
+from kilnrt.planner.checks import Checks
+from kilnrt.planner.choose import Planner
+from kilnrt.planner.plan import build_plan, split
+from kilnrt.planner.reference import Reference
+from kilnrt.reports.report import Report
+from kilnrt.runtime.tensorrt_library import find_library
+
+_BF16_SINCE = (8, 0)
+
+
+@dataclass
+class Prepared:
+    """A captured and optimised model, before any back end has seen it."""
+
+    source: sources.Source
+    graph: Graph
+    device: Device
+    report: Report
+
+
+def usable_device(given: Any, options: Options) -> Device:
+    """Raises unless the hardware is there and torch can reach it."""
+    device = Device(given)
+    if device.type == "dla":
+        require_dla_core(find_library(options.tensorrt.library), device)
+    device.record()
+    if device.type != "cpu" and not torch.cuda.is_available():
+        raise KilnError(f"torch {torch.__version__} cannot use {device}. Run `kilnrt doctor` to see why.")
+    return device
+
+
+def resolve_precision(asked: str | None, capability: tuple[int, int] | None) -> tuple[str | None, list[str]]:
+    """The precision to use on a GPU, and a note if it is not the one that was asked for."""
+    if asked == "bf16" and capability is not None and capability < _BF16_SINCE:
+        return "fp32", ["This GPU has no BF16, so the model runs in FP32, which has the same range."]
+    return asked, []
+
+
+def prepare(model: Any, inputs: Any, kwargs: Any, device: Any, options: Options, events: Events) -> Prepared:
+    chosen = None if device is None else usable_device(device, options)
+    with events.stage("capture"):
+        source = sources.read(model, inputs, kwargs)
+        graph = capture(source)
+    chosen = chosen or (Device.current() if source.device.type == "cpu" else Device(source.device))
+    record = chosen.record()
+    precision, notes = resolve_precision(options.precision, record.compute_capability)
+    fp32_ops, pinned = Selector(options.fp32_ops), Selector(options.torch_executed_ops)
+    fp32_ops.require_matches(graph, "fp32_ops")
+    pinned.require_matches(graph, "torch_executed_ops")
+    with events.stage("optimise"):
+        dtype = getattr(torch, PRECISIONS[precision]) if precision else None
+        optimize(graph, None if dtype == source.dtype else dtype, fp32_ops, pinned)
+    own = {name: short for short, name in PRECISIONS.items()}.get(dtype_name(source.dtype), dtype_name(source.dtype))
+    return Prepared(source, graph, chosen, Report(str(record), precision or own, notes=notes))
+
+
+def reference_checks(prepared: Prepared, options: Options, events: Events) -> Checks:
+    """Takes the weights and the answers from the source, which is not needed afterwards."""
+    graph, device = prepared.graph, prepared.device
+    with events.stage("copy weights"):
+        graph.weights.settle(graph.fx.nodes)
+    with events.stage("run source"), on_device(device):
+        reference = Reference(prepared.source, graph, device.to_torch())
+        direct = Target(device, replace(options, cuda_graphs=0), events)
+        checks = reference.collect(lambda: build_plan(split(graph, "eager", options), direct).executor)
+    prepared.report.notes += reference.notes
+    return checks
+
+
+def compile_prepared(prepared: Prepared, options: Options, events: Events, started: float) -> CompiledModel:
+    checks, state = reference_checks(prepared, options, events), prepared.source.state
+    with on_device(prepared.device):
+        return plan_model(prepared.graph, checks, state, prepared.device, options, events, prepared.report, started)
+
+
+def plan_model(
+    graph: Graph,
+    checks: Checks,
+    state: dict[str, torch.Tensor],
+    device: Device,
+    options: Options,
+    events: Events,
+    report: Report,
+    started: float,
+) -> CompiledModel:
+    report.reference = checks.reference
+    plan = Planner(graph, checks, device, options, events, report).choose(started)
+    graph.weights.include(node for region in plan.partition.regions if region.backend != "tensorrt" for node in region.body)
+    report.seconds = events.stage_seconds | {"total": time.perf_counter() - started}
+    contents = Contents(
+        graph.signature, options, report, partial(encode_graph, graph), graph.weights.values, state, checks.storable()
+    )
+    return CompiledModel(contents, plan.executor, device)

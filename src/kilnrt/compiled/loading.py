@@ -1,0 +1,95 @@
+"""From a `.kiln` file to a compiled model: restored as it was built, or rebuilt from its graph."""
+
+from __future__ import annotations
+
+import os
+import time
+from dataclasses import replace
+from typing import Any
+
+from kilnrt.artifact import container
+from kilnrt.artifact.manifest import Manifest
+from kilnrt.backends.base import Saved, Target
+from kilnrt.compiled import saving
+from kilnrt.compiled.compiling import plan_model, usable_device
+from kilnrt.compiled.model import CompiledModel, on_device
+from kilnrt.core.device import Device, DeviceRecord
+from kilnrt.core.errors import FileError, KilnError, VerificationError, summary
+from kilnrt.core.events import Events
+from kilnrt.core.options import Options
+from kilnrt.ir.serialize import decode_graph
+from kilnrt.planner.accuracy import coarsest_precision
+from kilnrt.planner.choose import verify_usual
+from kilnrt.planner.plan import backend_named
+from kilnrt.reports.report import Report
+from kilnrt.runtime.executor import Executor
+from kilnrt.runtime.program import Instruction, Program
+
+
+def load(path: str | os.PathLike[str], device: Any, events: Events) -> CompiledModel:
+    started = time.perf_counter()
+    with container.opened(path) as (manifest, _):
+        chosen = _default_device(manifest.device) if device is None else usable_device(device, Options())
+    with events.stage("read"):
+        manifest, contents, buffers = saving.read(path, chosen.to_torch())
+    with on_device(chosen):
+        reason = _mismatch(manifest, chosen.record())
+        if reason is None:
+            try:
+                with events.stage("restore"):
+                    return _restore(manifest, contents, buffers, chosen, events)
+            except FileError:
+                raise
+            except Exception as error:
+                reason = f"its program failed here ({summary(error)})"
+        del buffers
+        return _rebuild(path, contents, reason, chosen, events, started)
+
+
+def _default_device(saved: DeviceRecord) -> Device:
+    """A program built for a DLA core returns to it. GPU ids differ between machines, so they do not bind."""
+    if saved.type == "dla":
+        return usable_device(Device(dla_core=saved.id or 0, allow_gpu_fallback=True), Options())
+    return Device.current()
+
+
+def _mismatch(manifest: Manifest, here: DeviceRecord) -> str | None:
+    if not manifest.device.same_kind(here):
+        return f"it was built on {manifest.device}"
+    if any(step.backend == "tensorrt" for step in manifest.steps):
+        installed = saving.installed_versions()
+        for name in ("tensorrt", "tensorrt_rtx"):
+            if manifest.versions.get(name, installed.get(name)) != installed.get(name):
+                return f"it was built with {name} {manifest.versions[name]}"
+    return None
+
+
+def _restore(manifest: Manifest, contents: saving.Contents, buffers: dict[str, bytes], device: Device, events: Events) -> CompiledModel:
+    target, instructions = Target(device, contents.options, events), []
+    for step in manifest.steps:
+        own = {key: buffers[name] for key, name in step.members.items()}
+        restored = backend_named(step.backend, contents.options).restore(Saved(step.settings, own, contents.weights.__getitem__), target)
+        instructions.append(Instruction(step.backend, restored, step.inputs, step.outputs, step.capturable))
+    inputs = range(len(contents.signature.inputs + contents.signature.state))
+    executor = Executor(Program(inputs, instructions, manifest.outputs), target.arrays, contents.options.cuda_graphs)
+    verify_usual(executor, contents.checks, device)
+    return CompiledModel(contents, executor, device)
+
+
+def _rebuild(path: Any, contents: saving.Contents, reason: str, device: Device, events: Events, started: float) -> CompiledModel:
+    checks = contents.checks
+    if not checks.checks:
+        raise VerificationError(
+            f"{path} must be rebuilt, because {reason}, but it holds no checks to verify that with. "
+            "Compile the model here, or give its inputs valid values=(low, high) when you compile it."
+        )
+    try:
+        graph = decode_graph(contents.graph(), contents.signature, contents.weights, device.to_torch())
+    except KilnError:
+        raise
+    except Exception as error:
+        raise FileError(f"The graph in {path} cannot be read by this torch: {summary(error)}") from error
+    checks.precision = coarsest_precision(graph, checks.precision, device.type != "cpu")
+    options = replace(contents.options, tensorrt=replace(contents.options.tensorrt, library=None))
+    report = Report(str(device.record()), contents.report.precision, notes=[f"Rebuilt on loading, because {reason}."])
+    return plan_model(graph, checks, contents.state, device, options, events, report, started)

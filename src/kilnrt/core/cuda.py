@@ -1,0 +1,57 @@
+"""The CUDA driver, with its status codes turned into exceptions."""
+
+from functools import cache
+from typing import Any
+
+from cuda.bindings import driver
+
+from kilnrt.core.errors import KilnError
+
+
+class CudaError(KilnError):
+    """A call to the CUDA driver failed."""
+
+
+def checked(result: tuple[Any, ...]) -> Any:
+    """The value that a driver call returned, if it succeeded."""
+    if result[0]:
+        raise CudaError(f"CUDA reported {result[0].name}.")
+    return result[-1]
+
+
+@cache
+def gpu_count() -> int:
+    try:
+        checked(driver.cuInit(0))
+    except (RuntimeError, CudaError):  # No driver is installed, or it sees no GPU.
+        return 0
+    return checked(driver.cuDeviceGetCount())
+
+
+def gpu_name(gpu_id: int) -> str:
+    return checked(driver.cuDeviceGetName(256, gpu_id)).partition(b"\0")[0].decode()
+
+
+def compute_capability(gpu_id: int) -> tuple[int, int]:
+    attribute = driver.CUdevice_attribute
+    return (
+        checked(driver.cuDeviceGetAttribute(attribute.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, gpu_id)),
+        checked(driver.cuDeviceGetAttribute(attribute.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, gpu_id)),
+    )
+
+
+def current_gpu() -> int:
+    status, device = driver.cuCtxGetDevice()
+    return 0 if status else int(device)
+
+
+def ensure_context(gpu_id: int) -> None:
+    """A thread has no context until its first CUDA runtime call, and the driver's own calls need one."""
+    if not int(checked(driver.cuCtxGetCurrent())):
+        checked(driver.cuCtxSetCurrent(checked(driver.cuDevicePrimaryCtxRetain(gpu_id))))
+
+
+def driver_version() -> str:
+    """The newest CUDA release that the driver supports."""
+    version = checked(driver.cuDriverGetVersion())
+    return f"{version // 1000}.{version % 1000 // 10}"

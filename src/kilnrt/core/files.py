@@ -1,0 +1,41 @@
+"""Writing a file so that it is either whole or absent."""
+
+import os
+import secrets
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import BinaryIO
+
+from kilnrt.core.errors import FileError
+
+
+@contextmanager
+def atomic_write(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
+    """Whatever stops the write, Ctrl-C included, an earlier file at `path` stays as it was."""
+    target = Path(path).expanduser().resolve()
+    partial = target.parent / f".kilnrt-{secrets.token_hex(6)}.part"
+    try:
+        if target.exists() and not target.is_file():
+            raise FileError(f"Cannot write {path}: it is not a regular file.")
+        target.parent.mkdir(parents=True, exist_ok=True)
+        with partial.open("xb") as file:
+            if target.exists():
+                partial.chmod(target.stat().st_mode)
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(target)
+    except OSError as error:
+        raise FileError(f"Cannot write {path}: {error.strerror}.") from error
+    finally:
+        with suppress(OSError):
+            partial.unlink()
+
+
+def require_writable(path: str | os.PathLike[str]) -> None:
+    """Lets a command fail before minutes of work instead of after them."""
+    target = Path(path).expanduser().resolve()
+    folder = next(parent for parent in target.parents if os.path.exists(parent))
+    if os.path.isdir(target) or not (folder.is_dir() and os.access(folder, os.W_OK)):
+        raise FileError(f"Cannot write {path}: give a file name in a folder that you can write to.")

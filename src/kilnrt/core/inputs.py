@@ -1,0 +1,81 @@
+"""Inputs described by shape instead of by example."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from numbers import Integral
+from typing import Any
+
+from kilnrt.core.errors import InputError
+
+
+@dataclass(frozen=True, init=False)
+class Dim:
+    """A size that varies from `min` to `max`. Plans are tuned for `opt`, which defaults to the middle."""
+
+    name: str
+    min: int
+    opt: int
+    max: int
+
+    def __init__(self, name: str, *, min: int = 1, opt: int | None = None, max: int) -> None:
+        if not all(isinstance(size, Integral) for size in (min, max, 0 if opt is None else opt)):
+            raise InputError(f"Dim {name!r} takes whole numbers, not min={min!r}, opt={opt!r}, max={max!r}.")
+        opt = (min + max + 1) // 2 if opt is None else opt
+        if not 0 <= min <= opt <= max:
+            raise InputError(f"Dim {name!r} needs 0 <= min <= opt <= max, but has {min}, {opt} and {max}.")
+        vars(self).update(name=name, min=int(min), opt=int(opt), max=int(max))
+
+
+class Input:
+    """A tensor input, given by `shape` (sizes and `Dim`s) or by its smallest, usual and largest shapes.
+
+    `example` is real data to verify with. `values=(low, high)` bounds the synthetic data, `high` excluded.
+    `dtype` defaults to the example's, and otherwise to the type of the model's weights.
+    """
+
+    def __init__(
+        self,
+        shape: Sequence[int | Dim] | None = None,
+        dtype: Any = None,
+        *,
+        min_shape: Sequence[int] | None = None,
+        opt_shape: Sequence[int] | None = None,
+        max_shape: Sequence[int] | None = None,
+        example: Any = None,
+        values: tuple[float, float] | None = None,
+    ) -> None:
+        if shape is None and min_shape is not None and max_shape is not None:
+            shape = _ranged_shape(min_shape, opt_shape, max_shape)
+        elif shape is None or (min_shape, opt_shape, max_shape) != (None, None, None):
+            raise InputError("Give Input either a shape, or min_shape, opt_shape and max_shape.")
+        if not isinstance(shape, Sequence) or not all(map(_is_size, shape)):
+            raise InputError(
+                f"An Input's shape holds sizes from 0 up, not {shape!r}. Use kilnrt.Dim for a size that varies."
+            )
+        if values is not None and not values[0] < values[1]:
+            raise InputError(f"values=(low, high) needs low < high, not {values!r}.")
+        self.shape = tuple(size if isinstance(size, Dim) else int(size) for size in shape)
+        self.dtype = dtype
+        self.example = example
+        self.values = values
+
+    def __repr__(self) -> str:
+        return f"Input({self.shape}, dtype={self.dtype})"
+
+
+def _is_size(size: Any) -> bool:
+    return isinstance(size, Dim) or (isinstance(size, Integral) and int(size) >= 0)
+
+
+def _ranged_shape(low: Sequence[int], usual: Sequence[int] | None, high: Sequence[int]) -> list[int | Dim]:
+    """Ranges have no names, so their `Dim`s are left unnamed until the input's own name is known."""
+    if len({len(shape) for shape in (low, usual or low, high)}) > 1:
+        raise InputError(f"min_shape {low}, opt_shape {usual} and max_shape {high} differ in rank.")
+    try:
+        return [Dim("", min=low[i], opt=usual[i] if usual else None, max=high[i]) for i in range(len(low))]
+    except InputError:
+        raise InputError(
+            f"Each size needs 0 <= min <= opt <= max, but the shapes are {low}, {usual} and {high}."
+        ) from None

@@ -1,0 +1,97 @@
+"""The settings of a compilation."""
+
+from __future__ import annotations
+
+import difflib
+import os
+from collections.abc import Iterable
+from dataclasses import dataclass, fields
+from typing import Any
+
+from kilnrt.core.errors import KilnError
+
+BACKENDS = ("tensorrt", "eager", "inductor")
+DEFAULT_GRAPH_LIMIT = 32
+PRECISIONS = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
+_PRECISION_SPELLINGS = {"half": "fp16", "float": "fp32"} | {v: k for k, v in PRECISIONS.items()}
+
+
+@dataclass(frozen=True)
+class TensorRTOptions:
+    """Builder settings. `None` leaves TensorRT's own default."""
+
+    workspace: int | None = None
+    optimization_level: int | None = None
+    fp32_accumulation: bool = False
+    timing_cache: str | None = None
+    dump_dir: str | None = None
+    library: str | None = None
+
+    def __post_init__(self) -> None:
+        for name in ("timing_cache", "dump_dir"):
+            if (path := getattr(self, name)) is not None:
+                object.__setattr__(self, name, os.path.expanduser(path))
+        if self.workspace is not None and (type(self.workspace) is not int or self.workspace < 0):
+            raise KilnError(f"workspace is a number of bytes, not {self.workspace!r}.")
+        if self.optimization_level not in (None, *range(6)):
+            raise KilnError(f"optimization_level runs from 0 to 5, not {self.optimization_level!r}.")
+        if self.library not in (None, "tensorrt", "tensorrt_rtx"):
+            raise KilnError(f'library is "tensorrt" or "tensorrt_rtx", not {self.library!r}.')
+
+
+@dataclass(frozen=True)
+class Options:
+    precision: str | None = None
+    backends: tuple[str, ...] = BACKENDS
+    time_budget: float | None = None
+    torch_executed_ops: tuple[str, ...] = ()
+    fp32_ops: tuple[str, ...] = ()
+    min_block_size: int = 3
+    require_full_compilation: bool = False
+    cuda_graphs: int = DEFAULT_GRAPH_LIMIT
+    tensorrt: TensorRTOptions = TensorRTOptions()
+
+    @classmethod
+    def parse(cls, **given: Any) -> Options:
+        """Check keywords as users spell them, and bring each to one form."""
+        known = [field.name for field in fields(cls)]
+        for name in given.keys() - known:
+            close = difflib.get_close_matches(name, known, n=1)
+            hint = f"Did you mean {close[0]!r}?" if close else f"The options are {', '.join(known)}."
+            raise KilnError(f"There is no option {name!r}. {hint}")
+        given = {name: value for name, value in given.items() if value is not None}
+        if "precision" in given:
+            given["precision"] = _precision(given["precision"])
+        for name in given.keys() & {"backends", "torch_executed_ops", "fp32_ops"}:
+            given[name] = _names(given[name])
+        if "backends" in given:
+            given["backends"] = _backends(given["backends"])
+        if given.get("cuda_graphs") is True:
+            del given["cuda_graphs"]
+        for name in given.keys() & {"time_budget", "min_block_size", "cuda_graphs"}:
+            if not isinstance(given[name], int | float) or not given[name] >= 0:
+                raise KilnError(f"{name} must be a number from 0 up, not {given[name]!r}.")
+            given[name] = float(given[name]) if name == "time_budget" else int(given[name])
+        if not isinstance(given.get("tensorrt", cls.tensorrt), TensorRTOptions):
+            raise KilnError(f"tensorrt= takes a kilnrt.TensorRTOptions, not {given['tensorrt']!r}.")
+        return cls(**given)
+
+
+def _precision(value: Any) -> str:
+    name = str(value).strip().lower().removeprefix("torch.")
+    name = _PRECISION_SPELLINGS.get(name, name)
+    if name not in PRECISIONS:
+        raise KilnError(f"precision {value!r} is not supported. Use one of {', '.join(PRECISIONS)}.")
+    return name
+
+
+def _names(values: Any) -> tuple[str, ...]:
+    several = isinstance(values, Iterable) and not isinstance(values, str) and not callable(values)
+    return tuple(str(value).strip() for value in (values if several else [values]))
+
+
+def _backends(names: tuple[str, ...]) -> tuple[str, ...]:
+    wanted = {name.lower() for name in names}
+    if not wanted or wanted - set(BACKENDS):
+        raise KilnError(f"backends takes one or more of {', '.join(BACKENDS)}, not {list(names)}.")
+    return tuple(name for name in BACKENDS if name in wanted)

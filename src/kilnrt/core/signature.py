@@ -1,0 +1,121 @@
+"""How a model is called, and which calls a compiled program accepts."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from kilnrt.core import sizes
+from kilnrt.core.errors import InputError
+from kilnrt.core.inputs import Dim
+from kilnrt.core.structure import Structure
+
+Sizes = tuple[int, ...]
+"""The value of each `Dim`, in the order of `Signature.dims`."""
+
+
+@dataclass(frozen=True)
+class TensorSpec:
+    """A string in `shape` names a `Dim`. `on_host` marks a CPU tensor of a model that is on a GPU."""
+
+    name: str
+    dtype: str
+    shape: tuple[int | str, ...]
+    on_host: bool = False
+
+
+@dataclass(frozen=True)
+class Signature:
+    """A program takes `inputs` and then `state`, the buffers that the model writes to.
+
+    It returns the leaves of `result`, followed by a new value for each position in `writes`.
+    `parameters` names the source's positional parameters, and `conditions` holds what the
+    capture assumed of the dims beyond their ranges.
+    """
+
+    parameters: tuple[str, ...]
+    arguments: dict[str, Structure]
+    defaults: dict[str, Structure]
+    inputs: tuple[TensorSpec, ...]
+    dims: tuple[Dim, ...]
+    result: Structure = Structure("leaf")  # noqa: RUF009
+    result_names: tuple[str, ...] = ()
+    state: tuple[TensorSpec, ...] = ()
+    writes: tuple[int, ...] = ()
+    conditions: tuple[sizes.Expr, ...] = ()
+    source_on_cpu: bool = False
+
+    def bind(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
+        """The tensors of a call, in the order of `inputs`."""
+        given = dict(zip(self.parameters, args, strict=False))
+        given.update(kwargs)
+        if len(given) != len(args) + len(kwargs):
+            raise InputError(f"Too many arguments, or one given twice. {self._takes()}")
+        leaves: list[Any] = []
+        for name, structure in self.arguments.items():
+            if name in given:
+                structure.collect(given.pop(name), name, leaves)
+            elif name not in self.defaults or repr(structure) != repr(self.defaults[name]):
+                raise InputError(f"The input {name!r} is missing. {self._takes()}")
+        for name, value in given.items():
+            if name not in self.defaults or not self.defaults[name].holds(value):
+                raise InputError(f"The model was compiled without {name!r}. {self._takes()}")
+        return leaves
+
+    def resolve(self, tensors: Iterable[tuple[Sequence[int], str]]) -> Sizes:
+        """Check the shape and type of each input, and find the value of each dim."""
+        dims = {dim.name: dim for dim in self.dims}
+        found: dict[str, tuple[int, str]] = {}
+        for spec, (shape, dtype) in zip(self.inputs + self.state, tensors, strict=False):
+            if dtype != spec.dtype:
+                raise InputError(f"The input {spec.name!r} is {dtype}, but must be {spec.dtype}.")
+            fits = len(shape) == len(spec.shape) and all(
+                dims[want].min <= size <= dims[want].max if isinstance(want, str) else size == want
+                for size, want in zip(shape, spec.shape, strict=True)
+            )
+            if not fits:
+                raise InputError(
+                    f"The input {spec.name!r} has shape {list(shape)}, but must be {self.shape_text(spec)}. "
+                    "To allow other sizes, compile with a kilnrt.Dim that covers them."
+                )
+            for size, want in zip(shape, spec.shape, strict=True):
+                if isinstance(want, str) and found.setdefault(want, (size, spec.name))[0] != size:
+                    raise InputError(
+                        f"{want!r} is {size} in the input {spec.name!r} but {found[want][0]} in "
+                        f"{found[want][1]!r}. They were compiled as one size: give each its own kilnrt.Dim."
+                    )
+        return self.checked(tuple(found[name][0] for name in dims))
+
+    def checked(self, values: Sizes) -> Sizes:
+        if (condition := self.broken_condition(values)) is not None:
+            raise InputError(
+                f"The model's code takes another path at {self.sizes_text(values)}: it was captured where "
+                f"{sizes.text(condition)} holds. Compile those sizes separately."
+            )
+        return values
+
+    def broken_condition(self, values: Sizes) -> sizes.Expr | None:
+        named = self.named(values)
+        return next((c for c in self.conditions if not sizes.evaluate(c, named)), None)
+
+    def named(self, values: Sizes) -> dict[str, int]:
+        return {dim.name: value for dim, value in zip(self.dims, values, strict=True)}
+
+    def corner(self, which: str) -> Sizes:
+        """The sizes with every dim at its "min", "opt" or "max"."""
+        return tuple(getattr(dim, which) for dim in self.dims)
+
+    def shape_at(self, spec: TensorSpec, values: Sizes) -> tuple[int, ...]:
+        named = self.named(values)
+        return tuple(sizes.evaluate(size, named) for size in spec.shape)
+
+    def shape_text(self, spec: TensorSpec) -> str:
+        ranges: dict[int | str, str] = {dim.name: f"{dim.name}={dim.min}..{dim.max}" for dim in self.dims}
+        return f"[{', '.join(ranges.get(size, str(size)) for size in spec.shape)}]"
+
+    def sizes_text(self, values: Sizes) -> str:
+        return ", ".join(f"{name}={value}" for name, value in self.named(values).items())
+
+    def _takes(self) -> str:
+        return f"It takes {', '.join(self.arguments) or 'no arguments'}."

@@ -1,0 +1,113 @@
+"""From the `inputs` that a user gives to a signature and example tensors."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+
+from kilnrt.core.errors import InputError
+from kilnrt.core.inputs import Dim, Input
+from kilnrt.core.signature import Signature, TensorSpec
+from kilnrt.core.structure import Structure, describe
+from kilnrt.ir.nodes import dtype_name
+from kilnrt.ir.serialize import torch_constant
+from kilnrt.ir.tensors import is_array, to_tensor
+
+
+@dataclass
+class Arguments:
+    """`examples` and `values` run parallel to `signature.inputs`, with `None` where nothing was given."""
+
+    signature: Signature
+    examples: list[torch.Tensor | None]
+    values: list[tuple[float, float] | None]
+    positional_count: int
+    symbols: dict[Any, Any]
+
+    def place(self, device: torch.device) -> None:
+        """Note where the model is. A CPU example beside a GPU one is an input that belongs on the host."""
+        on_cpu = [example is not None and example.device.type == "cpu" for example in self.examples]
+        mixed = device.type != "cpu" and any(e is not None and e.device == device for e in self.examples)
+        specs = (replace(spec, on_host=mixed and cpu) for spec, cpu in zip(self.signature.inputs, on_cpu, strict=True))
+        self.signature = replace(self.signature, inputs=tuple(specs), source_on_cpu=device.type == "cpu")
+
+    def call(self, function: Callable[..., Any], tensors: Sequence[torch.Tensor]) -> Any:
+        """Call `function` as the user would, with `tensors` in the places of the inputs."""
+        leaves = iter(tensors)
+        built = [(name, part.build(leaves, self.symbols)) for name, part in self.signature.arguments.items()]
+        count = self.positional_count
+        return function(*(argument for _, argument in built[:count]), **dict(built[count:]))
+
+
+def parse(
+    parameters: inspect.Signature,
+    inputs: Any,
+    kwargs: Mapping[str, Any] | None,
+    default_dtype: Callable[[str], torch.dtype],
+) -> Arguments:
+    if isinstance(inputs, Mapping):
+        args, keywords = (), {**inputs, **(kwargs or {})}
+    else:
+        args = tuple(inputs) if isinstance(inputs, tuple | list) else () if inputs is None else (inputs,)
+        keywords = dict(kwargs or {})
+    try:
+        parameters.bind(*args, **keywords)
+    except TypeError as error:
+        names = ", ".join(parameters.parameters)
+        raise InputError(f"The inputs do not fit the model, which takes ({names}): {error}.") from None
+
+    listed = parameters.parameters.values()
+    positional = [p.name for p in listed if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+    positional += [f"arg{index}" for index in range(len(positional), len(args))]
+    leaves: list[tuple[str, Any]] = []
+    symbols: dict[Any, Any] = {}
+    structures = {
+        name: describe(argument, name, _is_leaf, leaves, symbols)
+        for name, argument in (dict(zip(positional, args, strict=False)) | keywords).items()
+    }
+    plain = (type(None), bool, int, float, str)
+    defaults = {p.name: Structure("value", value=p.default) for p in listed if type(p.default) in plain}
+
+    dims: dict[str, Dim] = {}
+    specs, examples, values = [], [], []
+    for name, leaf in leaves:
+        described = leaf if isinstance(leaf, Input) else Input(tuple(to_tensor(leaf, name).shape), example=leaf)
+        example = None if described.example is None else to_tensor(described.example, name)
+        dtype = _dtype(described.dtype, name) or (default_dtype(name) if example is None else example.dtype)
+        shape = tuple(_size(size, f"{name}[{axis}]", dims) for axis, size in enumerate(described.shape))
+        specs.append(TensorSpec(name, dtype_name(dtype), shape))
+        examples.append(example)
+        values.append(described.values)
+    signature = Signature(tuple(positional), structures, defaults, tuple(specs), tuple(dims.values()))
+    return Arguments(signature, examples, values, len(args), symbols)
+
+
+def _is_leaf(value: Any) -> bool:
+    return isinstance(value, Input) or is_array(value)
+
+
+def _dtype(given: Any, name: str) -> torch.dtype | None:
+    if given is None or isinstance(given, torch.dtype):
+        return given
+    try:
+        return torch_constant(given.lower() if isinstance(given, str) else np.dtype(given).name)
+    except (TypeError, ValueError):
+        raise InputError(f"The input {name!r} has the unknown type {given!r}. Use one such as float32.") from None
+
+
+def _size(size: int | Dim, fallback_name: str, dims: dict[str, Dim]) -> int | str:
+    if isinstance(size, int):
+        return size
+    dim = Dim(size.name or fallback_name, min=size.min, opt=size.opt, max=size.max)
+    if dim.min == dim.max:
+        return dim.min
+    if dim.max < 2:
+        raise InputError(f"Dim {dim.name!r} cannot vary between 0 and 1 alone. Raise its max to 2.")
+    if dims.setdefault(dim.name, dim) != dim:
+        raise InputError(f"Two Dims are named {dim.name!r} but differ: {dims[dim.name]} and {dim}.")
+    return dim.name

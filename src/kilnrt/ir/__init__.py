@@ -1,0 +1,1 @@
+"""The one IR: a `torch.fx` graph of functional ATen, with origins and weight recipes."""

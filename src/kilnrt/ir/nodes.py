@@ -1,0 +1,134 @@
+"""Questions about single nodes."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import cache
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from kilnrt.core import sizes
+from kilnrt.torch_private import OpOverload, schema
+
+aten = torch.ops.aten
+
+
+def value(node: Any) -> Any:
+    """The fake tensor or symbolic number that a node computes. Any other argument is its own value."""
+    return node.meta.get("val") if isinstance(node, Node) else node
+
+
+def is_op(node: Any, *ops: Any) -> bool:
+    return isinstance(node, Node) and node.target in ops
+
+
+def is_tensor(node: Any) -> bool:
+    return isinstance(value(node), torch.Tensor)
+
+
+def is_weight(node: Any) -> bool:
+    return isinstance(node, Node) and node.op == "get_attr" and "body" not in node.meta
+
+
+def is_size(node: Any) -> bool:
+    """Whether a node is a number that the dims alone decide."""
+    return is_op(node, sizes.evaluate)
+
+
+def is_computed(node: Node) -> bool:
+    """Whether a node is work for a back end, as opposed to an input, an output, a weight or a size."""
+    return node.op == "call_function" and not is_size(node)
+
+
+def is_aten(node: Node) -> bool:
+    return isinstance(node.target, OpOverload) and node.target.namespace == "aten"
+
+
+def is_random(node: Node) -> bool:
+    if node.target is aten.scaled_dot_product_attention.default:
+        return arguments(node)["dropout_p"] > 0
+    if "train" in (given := arguments(node)) and not given["train"]:
+        return False
+    return torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
+
+
+def allows_tf32(nodes: Sequence[Node]) -> bool:
+    """torch has one setting for convolutions and one for products. The more frequent kind decides."""
+    convolutions = sum(is_op(node, aten.convolution.default) for node in nodes)
+    products = sum(is_op(node, aten.linear.default, aten.matmul.default, aten.bmm.default) for node in nodes)
+    settings: Any = torch.backends.cudnn.conv if convolutions > products else torch.backends.cuda.matmul  # type: ignore[attr-defined]
+    return settings.fp32_precision == "tf32"
+
+
+def only_user(node: Node) -> Node | None:
+    return next(iter(node.users)) if len(node.users) == 1 else None
+
+
+def tensors(node: Node) -> Iterator[torch.Tensor]:
+    """The one or several fake tensors that a node produces."""
+    result = value(node)
+    for item in result if isinstance(result, tuple | list) else [result]:
+        if isinstance(item, torch.Tensor):
+            yield item
+
+
+def op_name(node: Node) -> str:
+    target = node.target
+    return str(target) if isinstance(target, OpOverload) else getattr(target, "__name__", str(target))
+
+
+def producer(node: Any) -> Node:
+    """The node that did the work, seen through the `getitem` that picks one of its results."""
+    return producer(node.args[0]) if node.target is operator.getitem else node
+
+
+def dtype_name(dtype: Any) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def arguments(node: Node) -> dict[str, Any]:
+    """A node's arguments by the names in its op's schema, with defaults filled in."""
+    if not isinstance(node.target, OpOverload):
+        return {}
+    defaults = _defaults(node.target)
+    return defaults | dict(zip(defaults, node.args, strict=False)) | dict(node.kwargs)
+
+
+def fill_arguments(node: Node) -> None:
+    """Make every argument that can be positional so, which lets patterns index `node.args`."""
+    if isinstance(node.target, OpOverload):
+        given = arguments(node)
+        names = _positional(node.target)
+        node.args = tuple(given[name] for name in names)
+        node.kwargs = {name: argument for name, argument in node.kwargs.items() if name not in names}
+
+
+def ancestors(roots: Iterable[Node], stop: Callable[[Node], bool] = lambda _: False) -> list[Node]:
+    """`roots` and all that they depend on, in the graph's order. The search ends at a `stop` node."""
+    seen = set(pending := list(roots))
+    while pending:
+        node = pending.pop()
+        if not stop(node):
+            fresh = [source for source in node.all_input_nodes if source not in seen]
+            seen.update(fresh)
+            pending += fresh
+    return sorted(seen)
+
+
+def apply(node: Node, lookup: Callable[[Node], Any]) -> Any:
+    """Call a node's op, with `lookup` giving the value of each input."""
+    args, kwargs = torch.fx.map_arg((node.args, node.kwargs), lookup)
+    return node.target(*args, **kwargs)  # type: ignore[operator]
+
+
+@cache
+def _defaults(op: OpOverload) -> dict[str, Any]:
+    return {argument.name: argument.default_value for argument in schema(op).arguments}
+
+
+@cache
+def _positional(op: OpOverload) -> tuple[str, ...]:
+    return tuple(argument.name for argument in schema(op).arguments if not argument.kwarg_only)

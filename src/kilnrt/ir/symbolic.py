@@ -1,0 +1,71 @@
+"""From torch's symbolic sizes to the plain expressions of `core.sizes`."""
+
+from __future__ import annotations
+
+import itertools
+import math
+import random
+from collections.abc import Iterator, Mapping, Sequence
+from functools import reduce
+from typing import Any
+
+import sympy
+
+from kilnrt.core import sizes
+from kilnrt.core.inputs import Dim
+
+_SEARCH_LIMIT = 4096
+_OPERATION_OF = {
+    "Add": "+", "Mul": "*", "FloorDiv": "//", "CleanDiv": "//", "IntTrueDiv": "/", "FloatTrueDiv": "/",
+    "Mod": "%", "PythonMod": "%", "FloatPow": "**", "Max": "max", "Min": "min", "ToFloat": "float",
+    "Equality": "==", "Unequality": "!=", "StrictLessThan": "<", "LessThan": "<=",
+    "StrictGreaterThan": ">", "GreaterThan": ">=", "And": "and", "Or": "or", "Not": "not",
+    "FloorToInt": "floor", "floor": "floor", "CeilToInt": "ceil", "ceiling": "ceil",
+    "TruncToInt": "trunc", "RoundToInt": "round",
+}  # fmt: skip
+
+
+def from_sympy(expr: Any, symbols: Mapping[Any, str]) -> sizes.Expr | None:
+    """`None` if the value depends on more than the dims, as the size of a `nonzero` does."""
+    if expr in symbols:
+        return symbols[expr]
+    if expr in (sympy.true, sympy.false):
+        return bool(expr)
+    if expr.is_Number:
+        return int(expr) if expr.is_Integer else float(expr)
+    operands = [from_sympy(operand, symbols) for operand in expr.args]
+    name = type(expr).__name__
+    if None in operands:
+        return None
+    if name in ("Pow", "PowByNatural") and isinstance(operands[1], int) and operands[1] > 0:
+        name, operands = "Mul", operands[:1] * operands[1]
+    if name == "OpaqueUnaryFn_sqrt":
+        return ("**", operands[0], 0.5)
+    if name not in _OPERATION_OF:
+        return None
+    if len(operands) == 1:
+        return (_OPERATION_OF[name], operands[0])
+    return reduce(lambda left, right: (_OPERATION_OF[name], left, right), operands)
+
+
+def points(dims: Sequence[Dim]) -> Iterator[dict[str, int]]:
+    """Every combination of sizes if there are few. Otherwise the corners and a seeded sample."""
+    names = [dim.name for dim in dims]
+    combinations: Iterator[Sequence[int]]
+    if math.prod(dim.max - dim.min + 1 for dim in dims) <= _SEARCH_LIMIT:
+        combinations = itertools.product(*(range(dim.min, dim.max + 1) for dim in dims))
+    else:
+        generator = random.Random(0)
+        corners = itertools.product(*((dim.min, dim.opt, dim.max) for dim in dims))
+        combinations = itertools.chain(
+            itertools.islice(corners, _SEARCH_LIMIT),
+            ([generator.randint(dim.min, dim.max) for dim in dims] for _ in range(_SEARCH_LIMIT)),
+        )
+    return (dict(zip(names, combination, strict=True)) for combination in combinations)
+
+
+def size_range(expr: sizes.Expr, dims: Sequence[Dim]) -> tuple[int, int, int]:
+    """The smallest, usual and largest value of a size, which need not grow with its dims."""
+    used = [dim for dim in dims if dim.name in sizes.dims_in(expr)]
+    values = [max(sizes.evaluate(expr, point), 0) for point in points(used)]
+    return min(values), sizes.evaluate(expr, {dim.name: dim.opt for dim in used}), max(values)

@@ -1,0 +1,40 @@
+"""Rewrites from graph to graph, in the order in which they run."""
+
+from collections.abc import Callable
+from functools import partial
+
+import torch
+
+from kilnrt.ir.graph import Graph
+from kilnrt.ir.verifier import result_types, verify
+from kilnrt.passes.attention import simplify_attention
+from kilnrt.passes.batch_norm import fold_batch_norms
+from kilnrt.passes.canonical import canonicalize
+from kilnrt.passes.constants import fold_constants
+from kilnrt.passes.duplicates import merge_duplicates
+from kilnrt.passes.precision import set_precision
+from kilnrt.passes.projections import merge_projections
+from kilnrt.passes.raising import raise_patterns
+from kilnrt.passes.selection import Selector
+
+
+def optimize(graph: Graph, precision: torch.dtype | None, fp32_ops: Selector, pinned: Selector) -> None:
+    """`precision` is `None` to keep the model's types. Nodes that either selector names stay whole."""
+    keep = fp32_ops | pinned
+    passes: dict[str, Callable[[Graph], None]] = {
+        "canonicalize": canonicalize,
+        "merge_duplicates": merge_duplicates,
+        "simplify_attention": simplify_attention,
+        "raise_patterns": partial(raise_patterns, keep=keep),
+        "fold_constants": fold_constants,
+        "fold_batch_norms": partial(fold_batch_norms, keep=keep),
+        "merge_projections": partial(merge_projections, keep=keep),
+        "fold_derived_weights": fold_constants,
+        "set_precision": partial(set_precision, precision=precision, fp32_ops=fp32_ops),
+        "fold_cast_weights": fold_constants,
+    }
+    results = result_types(graph)
+    for name, rewrite in passes.items():
+        rewrite(graph)
+        graph.prune()
+        verify(graph, results, name)

@@ -1,0 +1,195 @@
+"""Gives each operation one spelling, so that patterns and converters have few to know.
+
+Every view becomes `reshape`, `permute`, `slice` or `expand`, every change of type `_to_copy`, every
+convolution `convolution`, and every product with a weight matrix `linear`. Sizes become functions of the dims.
+"""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from kilnrt.ir.graph import SYMBOLIC, Graph
+from kilnrt.ir.nodes import arguments, aten, fill_arguments, is_aten, is_op, is_size, is_tensor, is_weight, value
+from kilnrt.torch_private import is_contiguous
+
+Rule = Callable[..., Any]
+_RULES: dict[Any, Rule] = {}
+_READS_STRIDES = (aten.as_strided.default, aten.view_as_complex.default, aten.view.dtype)
+_NO_EFFECT = (aten._assert_tensor_metadata.default, aten.sym_constrain_range_for_size.default)
+
+
+def canonicalize(graph: Graph, nodes: Iterable[Node] | None = None) -> None:
+    nodes = graph.calls() if nodes is None else list(nodes)
+    for node in nodes:
+        if node.target in _READS_STRIDES or (not is_aten(node) and node.target is not operator.getitem):
+            _keep_layouts(graph, node)
+    for node in nodes:
+        fill_arguments(node)
+        with graph.before(node):
+            _rewrite(graph, node)
+
+
+def _rewrite(graph: Graph, node: Node) -> None:
+    if node.target in _NO_EFFECT or (node.target is aten._assert_scalar.default and _is_known(graph, node.args[0])):
+        graph.fx.erase_node(node)  # Assumptions about the dims are in the signature's conditions.
+    elif isinstance(value(node), (*SYMBOLIC, int, float)) and not is_size(node):
+        if not graph.depends_on_data(node):
+            graph.replace(node, graph.size(node))
+    elif node.target in _RULES:
+        new = _RULES[node.target](graph, node, *node.args)
+        if new is not None:
+            graph.replace(node, new)
+
+
+def _is_known(graph: Graph, number: Any) -> bool:
+    return graph.expr(number) is not None
+
+
+def _keep_layouts(graph: Graph, node: Node) -> None:
+    """A custom op may rely on a contiguous input, which no rewrite or back end otherwise promises."""
+    for source in node.all_input_nodes:
+        if is_tensor(source) and is_contiguous(value(source)):
+            with graph.before(node):
+                node.replace_input_with(source, graph.call(aten.contiguous.default, source, like=source))
+
+
+def rule(*ops: Any) -> Callable[[Rule], Rule]:
+    def register(function: Rule) -> Rule:
+        _RULES.update(dict.fromkeys(ops, function))
+        return function
+
+    return register
+
+
+@rule(aten.alias.default, aten.clone.default, aten.contiguous.default, aten.detach.default,
+      aten.lift_fresh_copy.default, aten.dropout.default, aten.feature_dropout.default,
+      aten.alpha_dropout.default, aten.feature_alpha_dropout.default)  # fmt: skip
+def _identity(graph: Graph, node: Node, x: Node, *_: Any) -> Node:
+    return x
+
+
+@rule(aten._to_copy.default, aten.to.dtype, aten.to.device, aten.to.dtype_layout, aten.to.other, aten.type_as.default)
+def _convert(graph: Graph, node: Node, x: Node, *_: Any) -> Node:
+    if value(x).device != value(node).device:
+        return graph.call(aten._to_copy.default, x, dtype=value(node).dtype, device=value(node).device, like=node)
+    return graph.cast(x, value(node).dtype)
+
+
+@rule(aten.view.default, aten._unsafe_view.default, aten.reshape.default, aten.view_as.default,
+      aten.reshape_as.default, aten.flatten.using_ints, aten.unflatten.int, aten.unsqueeze.default,
+      aten.squeeze.default, aten.squeeze.dim, aten.squeeze.dims)  # fmt: skip
+def _reshape(graph: Graph, node: Node, x: Node, *rest: Any) -> Node | None:
+    if graph.depends_on_data(node):
+        is_view = is_op(node, aten.view.default, aten._unsafe_view.default)
+        return graph.call(aten.reshape.default, x, *rest, like=node) if is_view else None
+    while is_op(x, aten.reshape.default):
+        x = x.args[0]  # type: ignore[assignment]
+    return x if graph.shape(x) == graph.shape(node) else graph.reshape(x, value(node).shape, like=node)
+
+
+@rule(aten.expand.default, aten.expand_as.default, aten.broadcast_to.default)
+def _expand(graph: Graph, node: Node, x: Node, *_: Any) -> Node | None:
+    if graph.depends_on_data(node):
+        return None
+    shape = [graph.size(size) for size in value(node).shape]
+    return x if graph.shape(x) == graph.shape(node) else graph.call(aten.expand.default, x, shape, like=node)
+
+
+@rule(aten.permute.default)
+def _permute(graph: Graph, node: Node, x: Node, order: list[int]) -> Node:
+    order = [axis % len(order) for axis in order]
+    if is_op(x, aten.permute.default):
+        x, order = x.args[0], [x.args[1][axis] for axis in order]  # type: ignore[assignment,index,misc]
+    return x if order == sorted(order) else graph.call(aten.permute.default, x, order, like=node)
+
+
+@rule(aten.transpose.int, aten.swapaxes.default, aten.t.default, aten.mT.default)
+def _transpose(graph: Graph, node: Node, x: Node, first: int = -2, second: int = -1) -> Node:
+    order = list(range(value(x).ndim))
+    if len(order) > 1:
+        order[first], order[second] = order[second], order[first]
+    return _permute(graph, node, x, order)
+
+
+@rule(aten.slice.Tensor)
+def _slice(graph: Graph, node: Node, x: Node, axis: int, start: Any, end: Any, step: Any) -> Node | None:
+    whole = start in (None, 0) and step == 1 and (end is None or (isinstance(end, int) and end >= 2**62))
+    return x if whole else None
+
+
+@rule(aten.select.int)
+def _select(graph: Graph, node: Node, x: Node, axis: int, index: Any) -> Node | None:
+    if not isinstance(index, int) or graph.depends_on_data(node):
+        return None
+    row = graph.call(aten.slice.Tensor, x, axis, index, None if index == -1 else index + 1, 1)
+    return graph.reshape(row, value(node).shape, like=node)
+
+
+@rule(aten.split.Tensor, aten.split_with_sizes.default, aten.chunk.default, aten.unbind.int)
+def _split(graph: Graph, node: Node, x: Node, *_: Any) -> None:
+    if graph.depends_on_data(node) or graph.depends_on_data(x):
+        return
+    axis, unbinds = arguments(node)["dim"], node.target is aten.unbind.int
+    starts: list[Any] = [0]
+    for part in value(node):
+        starts.append(starts[-1] + (1 if unbinds else part.shape[axis]))
+    for user in list(node.users):
+        index: Any = user.args[1]
+        part = graph.call(aten.slice.Tensor, x, axis, graph.size(starts[index]), graph.size(starts[index + 1]), 1)
+        user.replace_all_uses_with(graph.reshape(part, value(user).shape, like=user) if unbinds else part)
+
+
+@rule(aten.conv1d.default, aten.conv2d.default, aten.conv3d.default, aten.conv_transpose1d.default,
+      aten.conv_transpose2d.input, aten.conv_transpose3d.input)  # fmt: skip
+def _convolution(graph: Graph, node: Node, x: Node, weight: Node, bias: Node | None, *_: Any) -> Node | None:
+    given, rank = arguments(node), value(weight).ndim - 2
+    if value(x).ndim != rank + 2:
+        return None
+    stride, padding, dilation, extra = (
+        list(given.get(name, [0])) * (rank // len(given.get(name, [0])))
+        for name in ("stride", "padding", "dilation", "output_padding")
+    )
+    settings = (stride, padding, dilation, "output_padding" in given, extra, given["groups"])
+    return graph.call(aten.convolution.default, x, weight, bias, *settings, like=node)
+
+
+@rule(aten.addmm.default)
+def _addmm(graph: Graph, node: Node, bias: Node, x: Node, matrix: Node) -> Node | None:
+    if any(factor != 1 for factor in node.kwargs.values()) or graph.shape(bias) != graph.shape(node)[1:]:
+        return None
+    return _linear(graph, node, x, matrix, bias)
+
+
+@rule(aten.mm.default, aten.matmul.default)
+def _linear(graph: Graph, node: Node, x: Node, matrix: Node, bias: Node | None = None) -> Node | None:
+    stored = matrix.args[0] if is_op(matrix, aten.permute.default) else matrix
+    if not is_weight(stored) or value(matrix).ndim != 2:
+        return None
+    weight = stored if stored is not matrix else graph.call(aten.permute.default, matrix, [1, 0])
+    return graph.call(aten.linear.default, x, weight, bias, like=node)
+
+
+@rule(aten._native_batch_norm_legit_no_training.default)
+def _batch_norm(graph: Graph, node: Node, *args: Any) -> None:
+    *tensors, momentum, epsilon = args
+    for user in list(node.users):
+        if user.args[1] == 0:
+            new = graph.call(aten.batch_norm.default, *tensors, False, momentum, epsilon, False, like=user)
+            user.replace_all_uses_with(new)
+
+
+@rule(aten._softmax.default, aten.softmax.int)
+def _softmax(graph: Graph, node: Node, x: Node, axis: int, *_: Any) -> Node:
+    return graph.call(aten.softmax.int, graph.cast(x, value(node).dtype), axis, like=node)
+
+
+@rule(aten.copy.default)
+def _copy(graph: Graph, node: Node, target: Node, source: Any, *_: Any) -> Node | None:
+    if not isinstance(value(source), torch.Tensor) or value(source).device != value(node).device:
+        return None
+    return _expand(graph, node, graph.cast(source, value(node).dtype))

@@ -1,0 +1,20 @@
+"""Computes a repeated expression once."""
+
+from typing import Any
+
+from torch import fx
+
+from kilnrt.ir.graph import Graph
+from kilnrt.ir.nodes import is_aten, is_random
+from kilnrt.ir.origins import origins
+
+
+def merge_duplicates(graph: Graph) -> None:
+    seen: dict[Any, fx.Node] = {}
+    for node in graph.calls():
+        if is_aten(node) and not is_random(node):
+            # By repr, which tells 1 from 1.0 and 0.0 from -0.0. A node's repr is its unique name.
+            first = seen.setdefault((node.target, repr((node.args, node.kwargs))), node)
+            if first is not node:
+                first.meta["origins"] = origins(first, node)
+                graph.replace(node, first)

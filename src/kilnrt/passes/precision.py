@@ -1,0 +1,130 @@
+"""Writes a precision into the graph as casts.
+
+Products and convolutions take the lower type. Ops whose results can leave its range take FP32. The rest
+follow their inputs, so whatever is computed from an FP32 value stays FP32 until the next product.
+Norms and softmax follow too: every back end accumulates them in FP32.
+"""
+
+from __future__ import annotations
+
+import operator
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from kilnrt.ir.graph import Graph
+from kilnrt.ir.nodes import aten, is_aten, is_op, is_size, is_tensor, is_weight, value
+from kilnrt.passes.selection import Selector
+
+
+def _packets(names: str) -> frozenset[Any]:
+    return frozenset(getattr(aten, name) for name in names.split())
+
+
+_LOWERED = _packets(
+    "linear convolution conv1d conv2d conv3d matmul mm bmm addmm baddbmm einsum scaled_dot_product_attention"
+)
+_ARITHMETIC = _packets("add sub rsub mul div where masked_fill clamp clamp_min clamp_max constant_pad_nd pad")
+_FOLLOWING = _ARITHMETIC | _packets(
+    "reshape permute slice expand cat stack repeat flip roll index index_select gather "
+    "embedding tril triu pixel_shuffle pixel_unshuffle neg abs maximum minimum "
+    "relu relu6 hardtanh leaky_relu prelu elu gelu silu mish "
+    "sigmoid tanh hardsigmoid hardswish glu softmax layer_norm rms_norm group_norm instance_norm "
+    "max_pool2d avg_pool2d adaptive_avg_pool2d upsample_nearest2d upsample_bilinear2d amax amin"
+)
+_FLOATS = (torch.float16, torch.bfloat16, torch.float32)
+
+
+def set_precision(graph: Graph, precision: torch.dtype | None, fp32_ops: Selector) -> None:
+    if precision is not None or fp32_ops.names:
+        _Caster(graph, precision, fp32_ops).run()
+
+
+class _Caster:
+    def __init__(self, graph: Graph, precision: torch.dtype | None, fp32_ops: Selector) -> None:
+        self.graph, self.precision, self.fp32_ops = graph, precision, fp32_ops
+        self.original = {node: value(node).dtype for node in graph.fx.nodes if _is_float(node)}
+        # Values that depend on a trained weight or on a floating-point input.
+        self.from_data = set(filter(_is_float, graph.inputs))
+        for node in graph.fx.nodes:
+            trained = is_weight(node) and graph.weights.sources(str(node.target))
+            if trained or self.from_data.intersection(node.all_input_nodes):
+                self.from_data.add(node)
+        self.casts: dict[tuple[Node, torch.dtype], Node] = {}
+
+    def run(self) -> None:
+        for node in self.graph.calls():
+            if not is_size(node):
+                with self.graph.before(node):
+                    self._retype(node)
+        output = self.graph.fx.output_node()
+        for result in filter(_is_float, output.all_input_nodes):
+            with self.graph.before(output, result):
+                output.replace_input_with(result, self._cast(result, self.original[result]))
+
+    def _retype(self, node: Node) -> None:
+        dtype = self._compute_type(node)
+        sources = list(filter(_is_float, node.all_input_nodes))
+        for source in sources:
+            wanted = dtype or self.original.get(source, value(source).dtype)
+            is_mask = is_op(node, aten.scaled_dot_product_attention.default) and source is node.args[3]
+            node.replace_input_with(source, self._cast(source, wanted, saturate=is_mask))
+        if dtype == torch.float32 and node.kwargs.get("dtype") in _FLOATS:
+            node.update_kwarg("dtype", dtype)
+        unchanged = all(self.original.get(n, value(n).dtype) == dtype for n in sources)
+        if node.target is operator.getitem or (dtype and (not unchanged or "dtype" in node.kwargs)):
+            self.graph.infer(node)
+
+    def _compute_type(self, node: Node) -> torch.dtype | None:
+        """`None` leaves a node the types that it had in the source."""
+        if not is_aten(node) or node.target is aten.view.dtype or value(node) is None:
+            return None
+        if self.fp32_ops(node) or self.precision == torch.float32:
+            return torch.float32
+        if self.precision is None:
+            return None
+        packet = node.target.overloadpacket  # type: ignore[union-attr]
+        floats = list(filter(_is_float, node.all_input_nodes))
+        activations = {value(source).dtype for source in floats if not is_weight(source)}
+        if packet in _LOWERED:
+            # A product of positions, as in rotary embeddings, has no trained weight and needs every digit.
+            return self.precision if self.from_data.intersection(floats) else None
+        squares = packet is aten.mul and node.args[0] is node.args[1]
+        divides = packet is aten.div and is_tensor(node.args[1])
+        if packet in _FOLLOWING and not squares and not divides and activations <= {self.precision}:
+            takes_integers = packet is not aten.embedding and not activations
+            return None if takes_integers else self.precision if self._constants_fit(node) else torch.float32
+        return torch.float32
+
+    def _constants_fit(self, node: Node) -> bool:
+        """Whether the node's numbers and constants survive the lower type, as `-1e9` in a mask does not."""
+        limits = torch.finfo(self.precision)
+        numbers = [abs(item) for item in (*node.args, *node.kwargs.values()) if isinstance(item, float | int)]
+        if node.target.overloadpacket in _ARITHMETIC and any(  # type: ignore[union-attr]
+            limits.max < number < float("inf") or 0 < number < limits.smallest_normal for number in numbers
+        ):
+            return False
+        for source in node.all_input_nodes:
+            if is_weight(source) and _is_float(source):
+                weight = self.graph.weights.evaluate(str(source.target))
+                if weight.numel() and not -limits.max <= min(weight.aminmax()) <= max(weight.aminmax()) <= limits.max:
+                    return False
+        return True
+
+    def _cast(self, node: Node, dtype: torch.dtype, saturate: bool = False) -> Node:
+        if value(node).dtype == dtype:
+            return node
+        if (node, dtype) not in self.casts:
+            self.casts[node, dtype] = self.graph.cast(self._saturated(node, dtype) if saturate else node, dtype)
+        return self.casts[node, dtype]
+
+    def _saturated(self, mask: Node, dtype: torch.dtype) -> Node:
+        """A finite mask stays finite: a row of infinities would give zeros where the source averages."""
+        lowest = max(torch.finfo(dtype).min, torch.finfo(value(mask).dtype).min)
+        clamped = self.graph.call(aten.clamp.default, mask, lowest, None)
+        return self.graph.call(aten.where.self, self.graph.call(aten.isinf.default, mask), mask, clamped)
+
+
+def _is_float(node: Any) -> bool:
+    return is_tensor(node) and value(node).dtype in _FLOATS

@@ -1,0 +1,95 @@
+"""How far a result is from the reference, and how far it may be."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from kilnrt.ir.graph import Graph
+from kilnrt.ir.nodes import allows_tf32, ancestors, dtype_name, tensors
+
+# For each precision: the floor and the cap of the tolerance, as relative errors.
+LIMITS = {
+    "float64": (1e-9, 1e-6),
+    "float32": (1e-4, 1e-2),
+    "tf32": (3e-3, 3e-2),
+    "float16": (5e-3, 5e-2),
+    "bfloat16": (3e-2, 2e-1),
+}
+# Between them, a program may lose this many times what the source loses at that precision.
+LOSS_FACTOR = 4
+# One element may be off by this many tolerances, relative to the largest.
+_OUTLIER_FACTOR = 20
+_STORED_ELEMENTS = 8192
+
+
+@dataclass(frozen=True)
+class Expected:
+    """Every `stride`-th element of a result. A Python number counts as a scalar tensor."""
+
+    shape: tuple[int, ...]
+    values: torch.Tensor
+    stride: int = 1
+
+    @classmethod
+    def of(cls, result: Any) -> Expected:
+        tensor = torch.as_tensor(result).detach()
+        return cls(tuple(tensor.shape), tensor.flatten())
+
+    def thinned(self) -> Expected:
+        """Small enough to store. An odd stride meets every column of a width that is a power of two."""
+        step = len(self.values) // _STORED_ELEMENTS | 1
+        return Expected(self.shape, self.values[::step].to("cpu", copy=True).contiguous(), self.stride * step)
+
+    @property
+    def is_informative(self) -> bool:
+        return not len(self.values) or not bool(self.values.isnan().all())
+
+    def mismatch(self, result: Any) -> str | None:
+        found = torch.as_tensor(result)
+        if (tuple(found.shape), found.dtype) == (self.shape, self.values.dtype):
+            return None
+        return f"is {dtype_name(found.dtype)}{list(found.shape)}, not {dtype_name(self.values.dtype)}{list(self.shape)}"
+
+    def error(self, result: Any) -> float:
+        """The relative L2 distance; for integers, the share that differ. The reference's NaNs are left out."""
+        found = torch.as_tensor(result).flatten()[:: self.stride]
+        wanted = self.values.to(found.device)
+        if found.shape != wanted.shape:
+            return math.inf
+        if not (wanted.is_floating_point() or wanted.is_complex()):
+            return int((found != wanted).sum()) / max(len(wanted), 1)
+        found, wanted = (x.to(torch.promote_types(wanted.dtype, torch.float32)) for x in (found, wanted))
+        # A mask's "minus infinity" is often the type's lowest number, which would swamp every other element.
+        limit = torch.finfo(self.values.dtype).max / 2
+        ordinary = wanted.abs() < limit
+        if not ((found == wanted) | ((found - wanted).abs() < limit / 8) | ordinary | wanted.isnan()).all():
+            return math.inf
+        difference, wanted = (torch.where(ordinary, x, 0).abs() for x in (found - wanted, wanted))
+        if not difference.any():
+            return 0.0
+        peak = wanted.max() if wanted.any() else wanted.new_ones(())
+        spread = (difference / peak).norm() / (wanted / peak).norm().clamp(min=1)
+        error = float(torch.maximum(spread, difference.max() / peak / _OUTLIER_FACTOR))
+        return math.inf if math.isnan(error) else error
+
+
+def coarsest_precision(graph: Graph, source_dtype: str, on_gpu: bool) -> str:
+    """The precision that bounds how closely a program and the source can agree."""
+    used = {source_dtype} | {dtype_name(t.dtype) for node in graph.fx.nodes for t in tensors(node)}
+    if "float32" in used and on_gpu and allows_tf32(graph.calls()):
+        used.add("tf32")
+    return next((name for name in reversed(LIMITS) if name in used), "float32")
+
+
+def exact_results(graph: Graph) -> list[bool]:
+    """Which results owe nothing to floating point. An argmax of floats may flip where two nearly tie."""
+
+    def is_exact(output: Any) -> bool:
+        nodes = ancestors([output]) if isinstance(output, torch.fx.Node) else []
+        return not any(t.is_floating_point() or t.is_complex() for node in nodes for t in tensors(node))
+
+    return list(map(is_exact, graph.outputs))

@@ -1,0 +1,94 @@
+"""Checks a program against the answers of the source."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import torch
+
+from kilnrt.core.errors import VerificationError
+from kilnrt.core.signature import Signature, Sizes
+from kilnrt.planner.accuracy import LIMITS, LOSS_FACTOR, Expected
+from kilnrt.planner.synthetic import Fill
+from kilnrt.reports.report import CheckReport
+
+
+@dataclass(eq=False)
+class Check:
+    """`seed` is `None` for the user's own example. `losses` is costly, and asked only above the floor."""
+
+    sizes: Sizes
+    seed: int | None
+    inputs: Callable[[], list[torch.Tensor]]
+    expected: list[Expected]
+    losses: Callable[[], Sequence[float]]
+    errors: tuple[float, ...] = ()
+
+
+@dataclass
+class Checks:
+    """The first of `checks` is at the usual sizes. `exact` says which results must match to the bit."""
+
+    signature: Signature
+    reference: str
+    precision: str
+    fills: tuple[Fill, ...]
+    exact: Sequence[bool]
+    checks: list[Check]
+    draws_random: bool = False
+
+    @property
+    def usual(self) -> list[Check]:
+        return [check for check in self.checks if check.sizes == self.checks[0].sizes]
+
+    def label(self, check: Check) -> str:
+        kind = "the example" if check.seed is None else f"synthetic data (seed {check.seed})"
+        return f"{kind} at {self.signature.sizes_text(check.sizes)}" if check.sizes else kind
+
+    def placed(self, check: Check, device: torch.device) -> list[torch.Tensor]:
+        specs = self.signature.inputs + self.signature.state
+        return [t.to("cpu" if spec.on_host else device) for t, spec in zip(check.inputs(), specs, strict=True)]
+
+    def verify(self, check: Check, run: Callable[[list[Any], Sizes], list[Any]], device: torch.device) -> CheckReport:
+        with same_draws(self.draws_random):
+            results = run(self.placed(check, device), check.sizes)
+        signature = self.signature
+        written = (f"the write to {(signature.inputs + signature.state)[i].name}" for i in signature.writes)
+        floor, cap = LIMITS[self.precision]
+        reports = []
+        for index, name in enumerate([*signature.result_names, *written]):
+            if mismatch := check.expected[index].mismatch(results[index]):
+                raise VerificationError(f"on {self.label(check)}, {name} {mismatch}")
+            error, tolerance = check.expected[index].error(results[index]), 0.0 if self.exact[index] else floor
+            if tolerance and error > floor:
+                tolerance = min(max(LOSS_FACTOR * check.losses()[index], floor), cap)
+            if error > tolerance:
+                raise VerificationError(
+                    f"on {self.label(check)}, {name} is off by {error:.1e}, where {tolerance:.1e} is allowed"
+                )
+            reports.append(CheckReport(self.label(check), error, tolerance))
+        check.errors = tuple(report.error for report in reports)
+        nothing_returned = CheckReport(self.label(check), 0.0, floor)
+        return max(reports, key=lambda report: report.error / (report.tolerance or 1), default=nothing_returned)
+
+    def storable(self) -> Checks:
+        """Without the user's data or the source. What the verified program lost stands in for the source's loss."""
+        kept = [
+            replace(check, expected=[e.thinned() for e in check.expected], losses=partial(tuple, check.errors))
+            for check in self.checks
+            if check.seed is not None
+        ]
+        return replace(self, checks=kept)
+
+
+@contextmanager
+def same_draws(enabled: bool) -> Iterator[None]:
+    """Lets a program and the source draw the same random numbers, and leaves the user's generators alone."""
+    with torch.random.fork_rng(enabled=enabled):
+        if enabled:
+            torch.manual_seed(0)
+        yield

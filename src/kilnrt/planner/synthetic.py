@@ -1,0 +1,92 @@
+"""Seeded inputs that exercise a model: valid ids, ragged masks, numbers of the usual size.
+
+A file stores the recipe and not the data, so `generate` must give the same values in every release.
+NumPy's `RandomState` promises that.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+import torch
+from torch.fx import Node
+
+from kilnrt.core.signature import Signature, Sizes
+from kilnrt.ir.graph import Graph
+from kilnrt.ir.nodes import aten, is_op, value
+
+_MOVES = (aten.reshape.default, aten.permute.default, aten.slice.Tensor, aten.expand.default, aten._to_copy.default)
+
+
+@dataclass(frozen=True)
+class Fill:
+    """`normal` has the mean `low` and the deviation `high`. `uniform` excludes `high`."""
+
+    kind: Literal["normal", "uniform", "mask"]
+    low: float = 0
+    high: float = 1
+
+
+def choose_fills(graph: Graph, examples: Sequence[Any], ranges: Sequence[Any]) -> tuple[Fill, ...]:
+    """An example gives away no more than its sign and its order of magnitude."""
+    signature = graph.signature
+    given = zip(graph.inputs, signature.inputs, examples, ranges, strict=False)
+    fills = [Fill("uniform", *bounds) if bounds else _fill(node, spec.name, example) for node, spec, example, bounds in given]
+    return (*fills, *(Fill("uniform") for _ in signature.state))
+
+
+def generate(signature: Signature, fills: Sequence[Fill], sizes: Sizes, seed: int) -> list[torch.Tensor]:
+    random = np.random.RandomState(seed)
+    tensors = []
+    for spec, fill in zip(signature.inputs + signature.state, fills, strict=True):
+        shape, dtype = signature.shape_at(spec, sizes), getattr(torch, spec.dtype)
+        if fill.kind == "mask" and shape:
+            lengths = random.randint((shape[-1] + 1) // 2, shape[-1] + 1, (*shape[:-1], 1))
+            data = np.arange(shape[-1]) < lengths
+        elif fill.kind == "normal":
+            data = random.normal(fill.low, fill.high, shape)
+        elif dtype.is_floating_point or dtype.is_complex:
+            data = random.uniform(fill.low, fill.high, shape)
+        else:
+            data = random.randint(math.ceil(fill.low), math.ceil(fill.high), shape, np.int64)
+        tensors.append(torch.as_tensor(data).to(dtype))
+    return tensors
+
+
+def _fill(node: Node, name: str, example: torch.Tensor | None) -> Fill:
+    dtype = value(node).dtype
+    known = None if example is None or dtype.is_complex else example.double()
+    known = None if known is None or not known.isfinite().any() else known[known.isfinite()]
+    if dtype == torch.bool or ("mask" in name.lower() and (known is None or ((known == 0) | (known == 1)).all())):
+        return Fill("mask")
+    if not dtype.is_floating_point and (rows := _table_rows(node)):
+        return Fill("uniform", 0, min(rows, torch.iinfo(dtype).max))
+    if known is None:
+        return Fill("normal") if dtype.is_floating_point or dtype.is_complex else Fill("uniform", 0, 256 if dtype == torch.uint8 else 2)
+    signed, largest = bool(known.min() < 0), float(known.abs().max())
+    if not dtype.is_floating_point:
+        bound = _power_of_two(largest + 1)
+        return Fill("uniform", 1 - bound if signed else 0, bound)
+    if signed or not largest:
+        return Fill("normal", 0, _power_of_two(float(known.abs().median()) * 2))
+    return Fill("uniform", 0, _power_of_two(largest))
+
+
+def _power_of_two(number: float) -> float:
+    """The largest one that is not above `number`."""
+    return 2.0 ** min(math.floor(math.log2(number)), 62) if number else 1.0
+
+
+def _table_rows(node: Node) -> int | None:
+    """The size of the smallest embedding table that an input indexes."""
+    rows = []
+    for user in node.users:
+        if is_op(user, aten.embedding.default):
+            rows.append(value(user.args[0]).shape[0])
+        elif is_op(user, *_MOVES):
+            rows.append(_table_rows(user))
+    return min((count for count in rows if isinstance(count, int)), default=None)

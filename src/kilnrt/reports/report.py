@@ -1,0 +1,115 @@
+"""What a compilation did, and why."""
+
+from __future__ import annotations
+
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import Any
+
+import msgspec
+
+from kilnrt.reports.table import printable, table
+
+
+@dataclass(frozen=True)
+class RegionReport:
+    """A part of the model that one back end runs. `ops` counts its nodes by op."""
+
+    backend: str
+    ops: dict[str, int]
+    first: str
+    last: str
+
+
+@dataclass(frozen=True)
+class Refusal:
+    backend: str
+    op: str
+    origin: str
+    reason: str
+
+
+@dataclass
+class PlanReport:
+    """`outcome` is "chosen", "slower", "dropped" or "skipped". The last two have a `reason`."""
+
+    name: str
+    outcome: str = "slower"
+    build_seconds: float | None = None
+    latency_ms: float | None = None
+    error: float | None = None
+    reason: str = ""
+
+
+@dataclass(frozen=True)
+class CheckReport:
+    """One comparison with the reference. The figures are those of the output nearest its tolerance."""
+
+    inputs: str
+    error: float
+    tolerance: float
+
+
+@dataclass(repr=False)
+class Report:
+    device: str
+    precision: str
+    reference: str = ""
+    regions: list[RegionReport] = field(default_factory=list)
+    refusals: list[Refusal] = field(default_factory=list)
+    plans: list[PlanReport] = field(default_factory=list)
+    checks: list[CheckReport] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    seconds: dict[str, float] = field(default_factory=dict)
+
+    @property
+    def plan(self) -> str | None:
+        """The name of the chosen plan."""
+        return next((plan.name for plan in self.plans if plan.outcome == "chosen"), None)
+
+    def to_dict(self) -> dict[str, Any]:
+        return msgspec.to_builtins(self) | {"plan": self.plan}
+
+    def __repr__(self) -> str:
+        sections = {
+            f"Device: {printable(self.device)}\nPrecision: {printable(self.precision)}": None,
+            "Plans": self._plans(),
+            "Regions": self._regions(),
+            "Refused": self._refusals(),
+            f"Checked against {printable(self.reference)}": self._checks(),
+            "Notes": "\n".join(f"  {printable(note)}" for note in self.notes),
+            "Time": printable("  " * bool(self.seconds) + self._seconds()),
+        }
+        return "\n\n".join(f"{title}\n{body}" if body else title for title, body in sections.items() if body != "")
+
+    def _plans(self) -> str:
+        rows = [
+            (p.name, _shown(p.latency_ms, ".3f"), _shown(p.error, ".1e"), _shown(p.build_seconds, ".1f"),
+             f"{p.outcome}: {p.reason}" if p.reason else p.outcome)
+            for p in self.plans
+        ]  # fmt: skip
+        return table(("plan", "ms", "error", "build s", "outcome"), rows) if rows else ""
+
+    def _regions(self) -> str:
+        rows = [
+            (r.backend, sum(r.ops.values()), r.first if r.first == r.last else f"{r.first} ... {r.last}")
+            for r in self.regions
+        ]
+        return table(("back end", "nodes", "from ... to"), rows) if rows else ""
+
+    def _refusals(self) -> str:
+        counts = Counter((r.backend, r.op, r.reason) for r in self.refusals)
+        first = {(r.backend, r.op, r.reason): r.origin for r in reversed(self.refusals)}
+        rows = [(key[0], key[1], count, f"{key[2]}; first at {first[key]}") for key, count in counts.items()]
+        return table(("by", "op", "nodes", "reason"), rows) if rows else ""
+
+    def _checks(self) -> str:
+        rows = [(f"{c.error:.1e}", f"{c.tolerance:.1e}", c.inputs) for c in self.checks]
+        return table(("error", "tolerance", "inputs"), rows) if rows else ""
+
+    def _seconds(self) -> str:
+        return ", ".join(f"{stage} {seconds:.1f} s" for stage, seconds in self.seconds.items())
+
+
+def _shown(number: float | None, form: str) -> str | None:
+    return None if number is None else format(number, form)

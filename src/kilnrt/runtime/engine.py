@@ -1,0 +1,136 @@
+"""A TensorRT engine as a step."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from kilnrt.core import sizes as size_math
+from kilnrt.core.files import atomic_write
+from kilnrt.core.signature import Sizes
+from kilnrt.runtime.arrays import Arrays
+from kilnrt.runtime.tensorrt_library import Library
+
+
+@dataclass(frozen=True)
+class Binding:
+    name: str
+    dtype: str
+    shape: tuple[size_math.Expr, ...]
+
+
+@dataclass(frozen=True)
+class EngineLayout:
+    """A carrier is an input that nothing reads. Its length tells the engine a dim that no input shows."""
+
+    dims: tuple[str, ...]
+    inputs: tuple[Binding, ...]
+    carriers: tuple[Binding, ...]
+    outputs: tuple[Binding, ...]
+    dla_core: int | None = None
+
+
+@dataclass
+class _Context:
+    handle: Any
+    config: Any
+    sizes: Sizes | None = None
+    output_shapes: tuple[list[int], ...] = ()
+    scratch_bytes: int = 0
+
+
+class EngineStep:
+    """Scratch memory is taken for each run, so the engines of a program share one area.
+
+    Changing a context's shapes invalidates the graphs captured from it, so each graph has its own context.
+    """
+
+    def __init__(
+        self,
+        library: Library,
+        plan: Any,
+        layout: EngineLayout,
+        arrays: Arrays,
+        kernel_cache: str | None = None,
+        kernels: bytes = b"",
+    ) -> None:
+        self.library, self.plan, self.layout, self.arrays = library, plan, layout, arrays
+        self._runtime = library.trt.Runtime(library.logger)
+        if layout.dla_core is not None:
+            self._runtime.DLA_core = layout.dla_core
+        self.engine = self._runtime.deserialize_cuda_engine(plan)
+        if self.engine is None:
+            raise library.failure("could not load the engine")
+        self._kernels: Any = None
+        if library.is_rtx:  # It compiles kernels for this GPU whenever a context is made.
+            self._kernels = self.engine.create_runtime_config().create_runtime_cache()
+            path = kernel_cache and Path(kernel_cache)
+            if known := path.read_bytes() if path and path.is_file() else kernels:
+                self._kernels.deserialize(known)
+        self._reserved: dict[Sizes, _Context] = {}
+        self._shared: _Context | None = self._new_context(specialised=False)
+        if library.is_rtx and kernel_cache:
+            with atomic_write(kernel_cache) as file:
+                file.write(self._kernels.serialize())
+
+    def reserve(self, sizes: Sizes) -> None:
+        if sizes not in self._reserved:
+            self._reserved[sizes] = self._new_context(specialised=True) if sizes else self._shared  # type: ignore[assignment]
+
+    def run(self, inputs: list[Any], sizes: Sizes) -> list[Any]:
+        arrays, layout = self.arrays, self.layout
+        context: Any = self._reserved.get(sizes) or self._shared
+        if context.sizes != sizes:
+            self._resize(context, sizes)
+        handle = context.handle
+        scratch = arrays.empty([context.scratch_bytes], "uint8")
+        handle.set_device_memory(arrays.pointer(scratch), context.scratch_bytes)
+        inputs = [arrays.dense(array) for array in inputs]
+        outputs = [arrays.empty(shape, b.dtype) for b, shape in zip(layout.outputs, context.output_shapes, strict=True)]
+        bound = [*inputs, *[scratch] * len(layout.carriers), *outputs]
+        for binding, array in zip(layout.inputs + layout.carriers + layout.outputs, bound, strict=True):
+            # An empty tensor has a null address, which TensorRT takes for one that was never set.
+            handle.set_tensor_address(binding.name, arrays.pointer(array) or arrays.pointer(scratch))
+        if not handle.execute_async_v3(arrays.stream()):
+            raise self.library.failure("could not run the engine")
+        return outputs
+
+    def saved(self) -> tuple[dict[str, Any], dict[str, Any]]:
+        kernels = {} if self._kernels is None else {"kernels": memoryview(self._kernels.serialize())}
+        return msgspec.to_builtins(self.layout), {"engine": memoryview(self.plan), **kernels}
+
+    def _new_context(self, specialised: bool) -> _Context:
+        trt, config = self.library.trt, None
+        allocation = trt.ExecutionContextAllocationStrategy.USER_MANAGED
+        if self.library.is_rtx:
+            config = self.engine.create_runtime_config()
+            config.set_execution_context_allocation_strategy(allocation)
+            config.set_runtime_cache(self._kernels)
+            # A graph keeps the kernels that it captured, so it must wait for those made for its shapes.
+            strategies = trt.DynamicShapesKernelSpecializationStrategy
+            config.dynamic_shapes_kernel_specialization_strategy = strategies.EAGER if specialised else strategies.NONE
+        handle = self.engine.create_execution_context(config or allocation)
+        if handle is None:
+            raise self.library.failure("could not prepare the engine for this GPU")
+        return _Context(handle, config)
+
+    def _resize(self, context: _Context, sizes: Sizes) -> None:
+        named = dict(zip(self.layout.dims, sizes, strict=True))
+
+        def shape(binding: Binding) -> list[int]:
+            return [size_math.evaluate(size, named) for size in binding.shape]
+
+        context.sizes = None
+        for binding in self.layout.inputs + self.layout.carriers:
+            if not context.handle.set_input_shape(binding.name, shape(binding)):
+                raise self.library.failure(f"refused the shape {shape(binding)}")
+        context.output_shapes = tuple(map(shape, self.layout.outputs))
+        for binding, expected in zip(self.layout.outputs, context.output_shapes, strict=True):
+            found = context.handle.get_tensor_shape(binding.name)
+            if found != expected:  # Running on would write past the end of the output.
+                raise self.library.failure(f"computed the shape {found} where {expected} is right")
+        context.scratch_bytes = max(context.handle.update_device_memory_size_for_shapes(), 256)
+        context.sizes = sizes

@@ -1,0 +1,125 @@
+"""Every private or experimental torch name that kilnrt uses. Check these first when torch changes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch._ops import HigherOrderOperator as HigherOrderOperator
+from torch._ops import OpOverload as OpOverload
+from torch._subclasses.fake_tensor import FakeTensorMode as FakeTensorMode
+from torch.utils._pytree import tree_leaves as tree_leaves
+
+
+def schema(op: OpOverload) -> torch.FunctionSchema:
+    return op._schema
+
+
+def has_kernel(op: OpOverload) -> bool:
+    """False for TorchScript's built-ins, which share the `aten` namespace."""
+    return torch._C._dispatch_has_kernel(op.name())
+
+
+def assume(condition: Any) -> None:
+    torch._check(condition)
+
+
+def fake_mode_of(values: Sequence[Any]) -> FakeTensorMode | None:
+    return torch._guards.detect_fake_mode(values)
+
+
+def new_fake_mode() -> FakeTensorMode:
+    from torch.fx.experimental.symbolic_shapes import ShapeEnv
+
+    return FakeTensorMode(shape_env=ShapeEnv(), allow_non_fake_inputs=True)
+
+
+@contextmanager
+def faking(mode: FakeTensorMode) -> Iterator[None]:
+    from torch._dispatch.python import enable_python_dispatcher
+
+    with mode, enable_python_dispatcher(), torch.no_grad():
+        yield
+
+
+def new_size(mode: Any, name: str, hint: int, maximum: int) -> torch.SymInt:
+    """A symbolic size, which like all of torch's is taken to be at least 2."""
+    from torch._dynamo.source import ConstantSource
+    from torch.fx.experimental.symbolic_shapes import DimDynamic
+
+    source = ConstantSource(name)
+    symbol = mode.shape_env.create_symbol(hint, source, dynamic_dim=DimDynamic.DYNAMIC)
+    size = mode.shape_env.create_symintnode(symbol, hint=hint, source=source)
+    assume(size <= maximum)
+    return size
+
+
+def sympy_expr(size: Any) -> Any:
+    return size.node.expr
+
+
+def is_contiguous(fake: torch.Tensor) -> bool:
+    """Unlike the method of that name, this assumes nothing new about symbolic sizes."""
+    from torch._prims_common import is_contiguous_or_false
+
+    return is_contiguous_or_false(fake)
+
+
+def size_hint(size: Any) -> int:
+    """The value that a symbolic size had in the example."""
+    return size.node.hint
+
+
+def assumptions(mode: Any) -> list[Any]:
+    """What a trace took for granted about sizes, as sympy expressions in today's symbols."""
+    env = mode.shape_env
+    deferred = [item for items in env.deferred_runtime_asserts.values() for item in items]
+    return [env.replace(item.expr) for item in (*env.guards, *deferred)]
+
+
+def core_decompositions() -> dict[Any, Callable[..., Any]]:
+    from torch._decomp import decomposition_table
+
+    # These two expand to views and arithmetic, but torch leaves them out of its core set.
+    extra = (torch.ops.aten.native_layer_norm.default, torch.ops.aten.native_group_norm.default)
+    return dict(torch.export.default_decompositions().materialize()) | {op: decomposition_table[op] for op in extra}
+
+
+def trace(function: Callable[..., Any], values: Sequence[Any], mode: Any, table: Any) -> torch.fx.Graph:
+    """The ATen graph of `function`, called on fake `values`."""
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    with faking(mode):
+        return make_fx(function, table)(*values).graph
+
+
+def current_stream_getter() -> Callable[[int], int]:
+    """A tenth of the cost of `torch.cuda.current_stream().cuda_stream`."""
+    return torch._C._cuda_getCurrentRawStream
+
+
+def copy_all(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
+    torch._foreach_copy_(targets, sources)
+
+
+@contextmanager
+def allocating_from(pool: Any, gpu_id: int) -> Iterator[None]:
+    """Send the current stream's allocations to a private pool. Each use needs one `release_pool`."""
+    torch._C._cuda_beginAllocateCurrentStreamToPool(gpu_id, pool)
+    try:
+        yield
+    finally:
+        torch._C._cuda_endAllocateToPool(gpu_id, pool)
+
+
+def release_pool(pool: Any, gpu_id: int) -> None:
+    torch._C._cuda_releasePool(gpu_id, pool)
+
+
+@contextmanager
+def annotated(**annotations: Any) -> Iterator[None]:
+    """Ops that an export traces inside this block get the annotations in `meta["custom"]`."""
+    with torch.fx.traceback.preserve_node_meta(), torch.fx.traceback.annotate(annotations):
+        yield
