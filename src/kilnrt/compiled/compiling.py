@@ -94,7 +94,8 @@ def reference_checks(prepared: Prepared, options: Options, events: Events) -> Ch
 
 
 def compile_prepared(prepared: Prepared, options: Options, events: Events, started: float) -> CompiledModel:
-    checks, state = reference_checks(prepared, options, events), prepared.source.state
+    checks = reference_checks(prepared, options, events)
+    state = dict(zip((spec.name for spec in checks.signature.state), prepared.source.state.values(), strict=True))
     with on_device(prepared.device):
         return plan_model(prepared.graph, checks, state, prepared.device, options, events, prepared.report, started)
 

@@ -58,9 +58,25 @@ class _Flat(nn.Module):
                     torch_private.assume(size >= dims[name].min)
                     torch_private.assume(size <= dims[name].max)
         leaves: list[tuple[str, Any]] = []
+        buffers = dict(self.model.named_buffers())
         structure = describe(given.call(self.model, tensors), "result", _is_traced, leaves)
         results.append((structure, [name for name, _ in leaves]))
-        return tuple(leaf for _, leaf in leaves)
+        return _with_assignments(tuple(leaf for _, leaf in leaves), buffers, dict(self.model.named_buffers()))
+
+
+def _with_assignments(results: tuple[Any, ...], before: dict[str, Any], after: dict[str, Any]) -> tuple[Any, ...]:
+    """Turns `self.buffer = x` into a write. Export silently loses such an assignment in a submodule."""
+    assigned = {name: new.clone() for name, new in after.items() if before.get(name, new) is not new}
+    if assigned:
+        results = tuple(item.clone() if isinstance(item, torch.Tensor) else item for item in results)
+    for name, new in assigned.items():
+        if (new.shape, new.dtype) != (before[name].shape, before[name].dtype):
+            raise CaptureError(
+                f"The model gives its buffer {name!r} another shape or type. Allocate it at its full size "
+                "and write into it, or pass it in and return it."
+            )
+        before[name].copy_(new)
+    return results
 
 
 def capture(source: Source) -> Graph:

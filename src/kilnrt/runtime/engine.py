@@ -129,7 +129,7 @@ class EngineStep:
                 raise self.library.failure(f"refused the shape {shape(binding)}")
         context.output_shapes = tuple(map(shape, self.layout.outputs))
         for binding, expected in zip(self.layout.outputs, context.output_shapes, strict=True):
-            found = context.handle.get_tensor_shape(binding.name)
+            found = list(context.handle.get_tensor_shape(binding.name))
             if found != expected:  # Running on would write past the end of the output.
                 raise self.library.failure(f"computed the shape {found} where {expected} is right")
         context.scratch_bytes = max(context.handle.update_device_memory_size_for_shapes(), 256)

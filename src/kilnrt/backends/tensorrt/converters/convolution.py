@@ -45,6 +45,7 @@ def convolution(
     dilation: list[int], transposed: bool, extra: list[int], groups: int,
 ) -> Value:  # fmt: skip
     rank = weight.ndim - 2
+    x = x.to(torch.float32) if transposed and x.dtype == torch.bfloat16 else x  # TensorRT has no such layer.
     before = _per_axis(padding, rank, 0)
     after = [pad - more for pad, more in zip(before, _per_axis(extra, rank, 0), strict=True)]
     return _as_image(net, x, rank, lambda image: net.apply(

@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any
 
 import torch
+from torch.fx import Node
 
 from kilnrt.backends.tensorrt.network import HALF_TYPES, Network
 from kilnrt.backends.tensorrt.registry import converter, has_axis
@@ -72,3 +73,13 @@ def variance(net: Network, x: Value, axes: Axes, correction: float | None = None
         count = count * x.size(axis)
     degrees = net.cast(count, x.dtype) - (1 if correction is None else correction)
     return net.reduce("SUM", centred * centred, axes, keepdim) / net.binary("MAX", degrees, 0)
+
+
+def _euclidean(node: Node) -> str | None:
+    return None if node.args[1] == 2 else "its order is not 2"
+
+
+@converter(aten.linalg_vector_norm.default, check=_euclidean)
+def vector_norm(net: Network, x: Value, order: float, axes: Axes, keepdim: bool, **_: Any) -> Value:
+    x = _accumulator(net, x)
+    return net.unary("SQRT", net.reduce("SUM", x * x, _axes(x, axes), keepdim))

@@ -1,0 +1,60 @@
+"""What kilnrt itself costs on BERT-base: time and host memory to compile, time to load, and time per call.
+
+usage: python benchmarks/costs.py [--precision fp16] [--backends tensorrt ...]
+"""
+
+import argparse
+import importlib
+import json
+import resource
+import tempfile
+import time
+from pathlib import Path
+
+import torch
+import transformers
+from cuda.bindings import driver
+
+import kilnrt
+from kilnrt.planner.timing import interleaved_ms
+
+
+def peak_mib():
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--precision", default="fp16")
+    parser.add_argument("--backends", nargs="+")
+    arguments = parser.parse_args()
+    torch.set_grad_enabled(False)
+    for module in ("kilnrt.api", "tensorrt_rtx", "transformers.models.bert.modeling_bert"):
+        importlib.import_module(module)
+    figures = {"idle_import_mib": peak_mib()}
+    with torch.device("cuda"):
+        model = transformers.BertModel(transformers.BertConfig()).eval()
+        inputs = {"input_ids": torch.randint(0, 30000, (1, 128)), "attention_mask": (torch.arange(128) < 100).long()[None]}
+    model(**inputs)
+    figures["weights_mib"] = sum(parameter.nbytes for parameter in model.parameters()) / 2**20
+    figures["after_one_eager_call_mib"] = peak_mib()
+
+    start = time.perf_counter()
+    fast = kilnrt.compile(model, inputs, precision=arguments.precision, backends=arguments.backends)
+    figures |= {"compile_s": time.perf_counter() - start, "peak_mib": peak_mib(), "stages_s": fast.report.seconds}
+
+    (graph,) = fast._executor.replayers[0].graphs.values()
+    calls = {"call": lambda: fast(**inputs), "replay": lambda: driver.cuGraphLaunch(graph.executable, 0)}
+    latency = interleaved_ms(calls, torch.device("cuda"))
+    figures |= {"plan": fast.report.plan, "call_ms": latency["call"], "added_us": (latency["call"] - latency["replay"]) * 1e3}
+
+    with tempfile.TemporaryDirectory() as folder:
+        fast.save(path := Path(folder) / "bert.kiln")
+        start = time.perf_counter()
+        kilnrt.load(path)
+        figures["load_in_the_same_process_s"] = time.perf_counter() - start
+    print(json.dumps(figures, indent=1))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,118 @@
+"""Times kilnrt's public call beside its peers, in FP16: `python benchmarks/latency.py --json results.json`.
+
+Each runner of each row compiles in a process of its own, all at once. When all are ready they are timed
+one at a time, taking turns, with a wait for the GPU after every call.
+"""
+
+import argparse
+import json
+import multiprocessing
+import os
+import statistics
+import time
+import traceback
+import warnings
+from pathlib import Path
+
+ROUNDS, CALLS_PER_TURN, WARM_CALLS = 8, 25, 5
+
+
+def serve(connection, model_name, batch, runner):
+    """Prepares one runner, reports on it, and then times a turn whenever asked."""
+    warnings.simplefilter("ignore")
+    import torch
+    from models import create
+    from runners import RUNNERS
+
+    torch.set_grad_enabled(False)
+    try:
+        model, draw = create(model_name, "cuda")
+        inputs = [draw(batch) for _ in range(4)]
+        with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+            truth = model(inputs[1])
+        inputs = [x.half() if x.is_floating_point() else x for x in inputs]
+        start = time.perf_counter()
+        call = RUNNERS[runner](model.half(), inputs[0])
+        facts = {"compile_s": time.perf_counter() - start, "gpu": torch.cuda.get_device_name()}
+        facts["error"] = float((call(inputs[1]).float() - truth).norm() / truth.norm())
+        if hasattr(call, "report"):
+            facts["report"] = call.report.to_dict()
+        torch.cuda.synchronize()
+    except Exception:
+        connection.send({"failure": traceback.format_exc()})
+        return
+    connection.send(facts)
+    while connection.recv():
+        times = []
+        for index in range(WARM_CALLS + CALLS_PER_TURN):
+            start = time.perf_counter()
+            call(inputs[index % len(inputs)])
+            torch.cuda.synchronize()
+            times.append((time.perf_counter() - start) * 1e3)
+        connection.send(times[WARM_CALLS:])
+
+
+def measure(rows, runners):
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["models", "runners", "kilnrt.api", "torch._inductor.compile_fx"])
+    workers = {}
+    for key in [(*row, runner) for runner in runners for row in rows]:
+        ours, theirs = context.Pipe()
+        context.Process(target=serve, args=(theirs, *key)).start()
+        theirs.close()
+        workers[key] = ours
+    results = {key: dict(zip(("model", "batch", "runner"), key, strict=True)) | _receive(w) for key, w in workers.items()}
+    for row in rows:
+        times = {key: [] for key in workers if key[:2] == row and "failure" not in results[key]}
+        for _ in range(ROUNDS):
+            for key in times:
+                workers[key].send(True)
+                times[key] += workers[key].recv()
+        for key, samples in times.items():
+            results[key]["ms"] = statistics.median(samples)
+    for key, worker in workers.items():
+        if "failure" not in results[key]:
+            worker.send(False)
+    return sorted(results.values(), key=lambda result: rows.index((result["model"], result["batch"])))
+
+
+def _receive(worker):
+    try:
+        return worker.recv()
+    except EOFError:
+        return {"failure": "the process died"}
+
+
+def show(results):
+    print(f"{'model':12}{'batch':>6}  {'runner':18}{'ms':>8}{'error':>9}{'compile s':>11}  best peer / this")
+    for result in results:
+        head = f"{result['model']:12}{result['batch']:6}  {result['runner']:18}"
+        if "failure" in result:
+            print(head, "failed:", result["failure"][-600:])
+            continue
+        row = [r for r in results if (r["model"], r["batch"]) == (result["model"], result["batch"]) and "ms" in r]
+        peers = [r["ms"] for r in row if "report" not in r]
+        verdict = f"{min(peers) / result['ms']:.2f} ({result['report']['plan']})" if peers and "report" in result else ""
+        print(f"{head}{result['ms']:8.3f}{result['error']:9.4f}{result['compile_s']:11.1f}  {verdict}")
+
+
+def main():
+    from models import MAIN_ROWS
+    from runners import DEFAULT_RUNNERS, RUNNERS
+
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("rows", nargs="*", help="such as bert:1; the default is the seven main rows")
+    parser.add_argument("--runners", nargs="+", choices=RUNNERS, default=DEFAULT_RUNNERS)
+    parser.add_argument("--json", type=Path, help="a file for the full results")
+    arguments = parser.parse_args()
+    rows = [(row.split(":")[0], int(row.split(":")[1])) for row in arguments.rows] or MAIN_ROWS
+    # Many processes compile at once, so each keeps to few cores.
+    os.environ.update(TORCHINDUCTOR_COMPILE_THREADS="1", OMP_NUM_THREADS="2")
+    results = measure(rows, arguments.runners)
+    if arguments.json:
+        arguments.json.write_text(json.dumps(results, indent=1))
+    show(results)
+
+
+if __name__ == "__main__":
+    main()

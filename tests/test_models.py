@@ -1,0 +1,76 @@
+"""Real architectures at their published sizes."""
+
+import pytest
+import skimage.data
+import torch
+import torch.nn.functional as F
+import transformers
+from models import create
+from support import backends_of, compile_on, relative_error
+
+import kilnrt
+from kilnrt import Dim, Input
+
+BATCH, LENGTH = Dim("batch", min=1, opt=4, max=16), Dim("length", min=1, opt=128, max=384)
+PRETRAINED = {
+    "resnet50": "microsoft/resnet-50",
+    "bert": "google-bert/bert-base-uncased",
+    "gpt2": "openai-community/gpt2",
+    "vit": "google/vit-base-patch16-224",
+}
+each_model = pytest.mark.parametrize("name", PRETRAINED)
+each_kind_of_shape = pytest.mark.parametrize("dynamic", [False, True], ids=["fixed", "dynamic"])
+
+
+def inputs_of(name, batch, length):
+    if name in ("resnet50", "vit"):
+        return {"pixel_values": Input((batch, 3, 224, 224))}
+    return {key: Input((batch, length), torch.int64) for key in ("input_ids", "attention_mask")}
+
+
+@pytest.mark.pretrained
+@each_model
+@each_kind_of_shape
+def test_pretrained_weights_become_one_engine(name, dynamic):
+    import tensorrt_rtx as trt
+
+    small = Dim("batch", max=2), Dim("length", max=16)
+    inputs = inputs_of(name, *(small if dynamic else (1, 16)))
+    precision = "fp16" if name in ("bert", "gpt2") else None  # Half-precision convolutions are slow to check on a CPU.
+    engine = kilnrt.build_engine(f"hf:{PRETRAINED[name]}", inputs, precision=precision, device="cpu")
+    runtime = trt.Runtime(trt.Logger(trt.Logger.ERROR))
+    header = engine[: runtime.engine_header_size]
+    assert header.startswith(b"ftrt") and len(engine) > 90e6
+
+
+@pytest.mark.gpu
+@each_model
+@each_kind_of_shape
+def test_one_engine_matches_the_source(name, dynamic):
+    model = create(name, "cuda")[0].model
+    fast = compile_on("cuda", model, inputs_of(name, *((BATCH, LENGTH) if dynamic else (4, 128))), precision="fp16")
+    assert backends_of(fast.report) == ["tensorrt"]
+    for corner in ("min", "opt", "max"):
+        given = dict(zip(fast.signature.arguments, fast.synthetic_inputs(fast.signature.corner(corner)), strict=True))
+        wanted = model(**given)
+        with torch.autocast("cuda"):
+            own_loss = relative_error(model(**given)[0], wanted[0])
+        for _ in range(3):  # Launched directly, captured, replayed.
+            found = fast(**given)
+            assert type(found) is type(wanted) and found.keys() == wanted.keys()
+            assert relative_error(found[0], wanted[0]) < max(5e-3, 3 * own_loss)
+
+
+@pytest.mark.gpu
+@pytest.mark.pretrained
+def test_pretrained_resnet_sees_a_cat_and_an_espresso():
+    model = transformers.ResNetForImageClassification.from_pretrained(PRETRAINED["resnet50"], dtype=torch.float32).cuda()
+    photos = [torch.tensor(photo).permute(2, 0, 1)[None] / 255 for photo in (skimage.data.chelsea(), skimage.data.coffee())]
+    mean, deviation = torch.tensor([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]])[..., None, None]
+    images = ((torch.cat([F.interpolate(p, (224, 224), mode="bilinear", antialias=True) for p in photos]) - mean) / deviation).cuda()
+    fast = compile_on("cuda", model, [Input((BATCH, 3, 224, 224), example=images)], precision="fp16")
+    assert backends_of(fast.report) == ["tensorrt"]
+    for batch in (images[:1], images.repeat(2, 1, 1, 1), images.repeat(8, 1, 1, 1)):
+        assert relative_error(fast(batch).logits, model(batch).logits) < 5e-3
+    cat, coffee = (model.config.id2label[index] for index in fast(images).logits.argmax(1).tolist())
+    assert "cat" in cat and "espresso" in coffee
