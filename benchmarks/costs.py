@@ -16,6 +16,7 @@ import transformers
 from cuda.bindings import driver
 
 import kilnrt
+from kilnrt.core.events import PhaseFinished
 from kilnrt.planner.timing import interleaved_ms
 
 
@@ -39,8 +40,12 @@ def main():
     figures["weights_mib"] = sum(parameter.nbytes for parameter in model.parameters()) / 2**20
     figures["after_one_eager_call_mib"] = peak_mib()
 
+    def note_peak(event):
+        if isinstance(event, PhaseFinished) and event.name in ("run source", "build engine", "load engine"):
+            figures[f"peak_after_{event.name.replace(' ', '_')}_mib"] = peak_mib()
+
     start = time.perf_counter()
-    fast = kilnrt.compile(model, inputs, precision=arguments.precision, backends=arguments.backends)
+    fast = kilnrt.compile(model, inputs, precision=arguments.precision, backends=arguments.backends, on_event=note_peak)
     figures |= {"compile_s": time.perf_counter() - start, "peak_mib": peak_mib(), "stages_s": fast.report.seconds}
 
     (graph,) = fast._executor.replayers[0].graphs.values()

@@ -53,8 +53,7 @@ def serve(connection, model_name, batch, runner):
 
 
 def measure(rows, runners):
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["models", "runners", "kilnrt.api", "torch._inductor.compile_fx"])
+    context = multiprocessing.get_context("spawn")
     workers = {}
     for key in [(*row, runner) for runner in runners for row in rows]:
         ours, theirs = context.Pipe()

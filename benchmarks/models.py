@@ -45,6 +45,9 @@ def create(name, device):
     for parameter in model.parameters():
         if parameter.ndim == 1:  # Biases and gains start as 0 and 1, which hides mistakes.
             parameter.add_(torch.randn_like(parameter) * 0.05)
+    for name, module in model.named_modules():
+        if name.endswith("layer.2.normalization"):
+            module.weight.mul_(0.2)  # As after training. At full gain, residual branches amplify rounding tenfold.
     model.eval()
     if norms := [module for module in model.modules() if isinstance(module, nn.BatchNorm2d)]:
         for norm in norms:  # Without real statistics, activations overflow FP16.

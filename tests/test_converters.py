@@ -62,6 +62,7 @@ def activations(x):
         x.relu(), x.sigmoid(), x.tanh(), F.gelu(x), F.gelu(x, approximate="tanh"), F.silu(x), F.leaky_relu(x, 0.2),
         F.elu(x, 0.7), F.selu(x), F.hardsigmoid(x), F.hardswish(x), F.softplus(x * 9, 2, 10), F.mish(x),
         F.relu6(x * 4), F.hardtanh(x), F.glu(x), x.softmax(-1), x.softmax(1), x.log_softmax(1),
+        F.leaky_relu(x, 0.5), F.hardtanh(x, -0.2, 0.3), F.softplus(x),
     )  # fmt: skip
 
 

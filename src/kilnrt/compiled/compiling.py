@@ -17,6 +17,7 @@ from kilnrt.core.device import Device
 from kilnrt.core.errors import KilnError
 from kilnrt.core.events import Events
 from kilnrt.core.options import PRECISIONS, Options
+from kilnrt.core.spool import release
 from kilnrt.frontends import source as sources
 from kilnrt.frontends.capture import capture
 from kilnrt.ir.graph import Graph
@@ -113,6 +114,7 @@ def plan_model(
     report.reference = checks.reference
     plan = Planner(graph, checks, device, options, events, report).choose(started)
     graph.weights.include(node for region in plan.partition.regions if region.backend != "tensorrt" for node in region.body)
+    release(graph.weights.memory)
     report.seconds = events.stage_seconds | {"total": time.perf_counter() - started}
     contents = Contents(
         graph.signature, options, report, partial(encode_graph, graph), graph.weights.values, state, checks.storable()

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import fx
 
+from kilnrt.core.spool import Spool
 from kilnrt.ir.nodes import ancestors, apply, is_weight, value
 
 
@@ -23,6 +24,7 @@ class Weights:
     recipes: fx.Graph = field(default_factory=fx.Graph)
     nodes: dict[str, fx.Node] = field(default_factory=dict)
     values: dict[str, torch.Tensor] = field(default_factory=dict)
+    memory: Any = None
 
     def add(self, node: fx.Node, name: str | None = None) -> str:
         """Name a node of the recipes. New names count on from the last one."""
@@ -64,16 +66,22 @@ class Weights:
         return (self.values[name] if name in self.values else self.evaluate(name)).cpu()
 
     def settle(self, model_nodes: Iterable[fx.Node]) -> None:
-        """Keep a host copy of each weight in use, and let go of the source's tensors and of dead weights.
+        """Keep a spooled copy of each weight in use, and let go of the source's tensors and of dead weights.
 
         The code's own constants are kept too: no state dict could supply them to a recipe later.
         """
         live = dict.fromkeys(_names(model_nodes))
         needed = ancestors(self.nodes[name] for name in live)
         live |= {node.name: None for node in needed if node.op == "placeholder" and not node.meta["source"]}
-        self.values = {
-            name: self.evaluate(name).to("cpu", copy=True, memory_format=torch.contiguous_format) for name in live
-        }
+        spool, places = Spool(), {}
+        for name in live:
+            tensor = self.evaluate(name)
+            data = tensor.contiguous().view(-1).cpu().view(torch.uint8).numpy()
+            places[name] = spool.append(data), len(data), tensor.dtype, tensor.shape
+        spool.append(b"")
+        self.memory = spool.mapped()
+        whole = torch.frombuffer(self.memory, dtype=torch.uint8)
+        self.values = {n: whole[at : at + size].view(dtype).view(shape) for n, (at, size, dtype, shape) in places.items()}
 
     def include(self, model_nodes: Iterable[fx.Node]) -> None:
         """Also keep the weights that a plan derived from settled ones."""

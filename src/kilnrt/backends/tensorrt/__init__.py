@@ -39,4 +39,4 @@ class TensorRTBackend:
             return EngineStep(self.library, plan, layout, target.arrays, self.options.timing_cache, kernels)
 
         with target.events.stage("load engine"):
-            return interruptible(load, target.device)
+            return interruptible(load, target.device, plan)

@@ -17,6 +17,7 @@ from kilnrt.core.events import Events
 from kilnrt.core.files import atomic_write
 from kilnrt.core.inputs import Dim
 from kilnrt.core.options import TensorRTOptions
+from kilnrt.core.spool import Spool
 from kilnrt.ir.nodes import allows_tf32
 from kilnrt.ir.region import Region
 from kilnrt.ir.symbolic import size_range
@@ -38,22 +39,24 @@ def build_plan(
     builder = _new_builder(library)
     # From TensorRT 11 on every network is strongly typed, and the flag may go.
     typed = getattr(trt.NetworkDefinitionCreationFlag, "STRONGLY_TYPED", None)
-    net = Network(library, builder.create_network(0 if typed is None else 1 << int(typed)), region.graph, options)
+    raw = builder.create_network(0 if typed is None else 1 << int(typed))
+    net = Network(library, raw, region.graph, options, allows_tf32(region.graph.calls()))
     layout = replace(translate(net, region, names), dla_core=device.dla_core)
     if options.dump_dir is not None:
         _dump(net, Path(options.dump_dir))
 
     config = builder.create_builder_config()
-    configure(config, library, options, device, allows_tf32(region.nodes))
+    configure(config, library, options, device, net.tf32)
     _add_profile(builder, config, layout, region.graph.signature.dims)
     cache_path = None if library.is_rtx or not options.timing_cache else Path(options.timing_cache)
     if cache_path:
         cache = config.create_timing_cache(cache_path.read_bytes() if cache_path.is_file() else b"")
         config.set_timing_cache(cache, ignore_mismatch=False)
     with events.stage("build engine"):
+        weights = region.graph.weights.memory
         config.progress_monitor = progress = monitor(trt, events)
         try:
-            plan = interruptible(lambda: builder.build_serialized_network(net.raw, config), device, progress.close)
+            plan = interruptible(lambda: _serialize(trt, builder, net.raw, config), device, weights, progress.close)
         finally:
             progress.close()
     if plan is None:
@@ -62,6 +65,19 @@ def build_plan(
         with atomic_write(cache_path) as file:
             file.write(config.get_timing_cache().serialize())
     return plan, layout
+
+
+def _serialize(trt: Any, builder: Any, network: Any, config: Any) -> Any:
+    """Straight to a spool where the library can (TensorRT 10.13 on), which saves two copies of the weights."""
+    if not hasattr(builder, "build_serialized_network_to_stream"):
+        return builder.build_serialized_network(network, config)
+    spool = Spool()
+
+    class Writer(trt.IStreamWriter):  # type: ignore[misc]
+        def write(self, data: bytes) -> int:
+            return spool.write(data)
+
+    return spool.mapped() if builder.build_serialized_network_to_stream(network, config, Writer()) else None
 
 
 def configure(config: Any, library: Library, options: TensorRTOptions, device: Device, tf32: bool) -> None:

@@ -41,8 +41,9 @@ class Network:
 
     node: Node
 
-    def __init__(self, library: Library, raw: Any, graph: Graph, options: TensorRTOptions) -> None:
+    def __init__(self, library: Library, raw: Any, graph: Graph, options: TensorRTOptions, tf32: bool) -> None:
         self.library, self.trt, self.raw, self.graph, self.options = library, library.trt, raw, graph, options
+        self.tf32 = tf32
         self.dims: Any = {}
         self._memory: list[torch.Tensor] = []  # TensorRT reads weights in place, at build time.
         self._shared: dict[Any, Any] = {}
@@ -211,8 +212,24 @@ class Network:
     def matmul(self, a: Value, b: Value, transpose_b: bool = False) -> Value:
         """Of two tensors that have at least two dimensions."""
         dtype, forms = a.dtype, self.trt.MatrixOperation
-        widens = self.options.fp32_accumulation and dtype == torch.float16
         a, b = self.aligned(a, b)
-        if widens:  # TensorRT reads these casts as a request to accumulate in FP32, and does not run them.
-            a, b = a.to(torch.float32), b.to(torch.float32)
-        return self.apply("matrix_multiply", a, forms.NONE, b, forms.TRANSPOSE if transpose_b else forms.NONE).to(dtype)
+
+        def product(left: Value, right: Value) -> Value:
+            return self.apply("matrix_multiply", left, forms.NONE, right, forms.TRANSPOSE if transpose_b else forms.NONE)
+
+        if dtype == torch.float16 and self.options.fp32_accumulation:
+            # TensorRT reads these casts as a request to accumulate in FP32, and does not run them.
+            return product(a.to(torch.float32), b.to(torch.float32)).to(dtype)
+        if dtype == torch.float32 and self.library.is_rtx and not self.tf32:
+            # TensorRT for RTX multiplies in TF32 whatever its flag says. Three products restore the lost bits.
+            (a_high, a_low), (b_high, b_low) = self._split(a), self._split(b)
+            return product(a_high, b_high) + (product(a_high, b_low) + product(a_low, b_high))
+        return product(a, b)
+
+    def _split(self, x: Value) -> tuple[Value, Value]:
+        """The leading bits, which TF32 holds exactly, and the rest."""
+        if x.constant is not None:
+            leading = x.constant.bfloat16().float()
+            return self.constant(leading), self.constant(x.constant - leading)
+        high = x.to(torch.bfloat16).to(torch.float32)
+        return high, x - high

@@ -12,10 +12,12 @@ import torch
 
 from kilnrt.core.device import Device
 from kilnrt.core.events import Events, PhaseAdvanced, PhaseFinished, PhaseStarted
+from kilnrt.core.spool import release
 
 T = TypeVar("T")
 
 _CANCEL_SECONDS = 1.0
+_RELEASE_SECONDS = 0.03
 
 
 def monitor(trt: Any, events: Events) -> Any:
@@ -55,8 +57,11 @@ def monitor(trt: Any, events: Events) -> Any:
     return Monitor()
 
 
-def interruptible(work: Callable[[], T], device: Device, cancel: Callable[[], None] = lambda: None) -> T:
-    """Python handles Ctrl-C only on its main thread and between bytecodes, so the work gets another thread."""
+def interruptible(work: Callable[[], T], device: Device, reads: Any, cancel: Callable[[], None] = lambda: None) -> T:
+    """Python handles Ctrl-C only on its main thread and between bytecodes, so the work gets another thread.
+
+    `reads` is the spool that TensorRT copies from. Its pages are given back while that goes on.
+    """
     outcome: Future[T] = Future()
 
     def run() -> None:
@@ -70,6 +75,9 @@ def interruptible(work: Callable[[], T], device: Device, cancel: Callable[[], No
     # No daemon: exiting under a thread that is inside TensorRT would crash the interpreter.
     threading.Thread(target=run, name="kilnrt-tensorrt").start()
     try:
+        while wait([outcome], _RELEASE_SECONDS).not_done:
+            release(reads)
+        release(reads)
         return outcome.result()
     except KeyboardInterrupt:
         cancel()

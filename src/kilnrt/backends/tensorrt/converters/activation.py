@@ -40,7 +40,8 @@ def leaky_relu(net: Network, x: Value, slope: float) -> Value:
 
 @converter(aten.elu.default)
 def elu(net: Network, x: Value, alpha: float, scale: float, input_scale: float) -> Value:
-    return net.where(x > 0, x, net.activation(x * input_scale, "ELU", alpha=alpha)) * scale
+    # alpha stays outside the layer: TensorRT for RTX 1.6 merges two ELUs that differ only in it.
+    return net.where(x > 0, x, net.activation(x * input_scale, "ELU", alpha=1) * alpha) * scale
 
 
 @converter(aten.hardsigmoid.default)
