@@ -52,10 +52,12 @@ def serve(connection, model_name, batch, runner):
         connection.send(times[WARM_CALLS:])
 
 
-def measure(rows, runners):
+def measure(entries):
+    """Each entry is (model, batch, runner)."""
+    rows = list(dict.fromkeys(entry[:2] for entry in entries))
     context = multiprocessing.get_context("spawn")
     workers = {}
-    for key in [(*row, runner) for runner in runners for row in rows]:
+    for key in entries:
         ours, theirs = context.Pipe()
         context.Process(target=serve, args=(theirs, *key)).start()
         theirs.close()
@@ -107,7 +109,7 @@ def main():
     rows = [(row.split(":")[0], int(row.split(":")[1])) for row in arguments.rows] or MAIN_ROWS
     # Many processes compile at once, so each keeps to few cores.
     os.environ.update(TORCHINDUCTOR_COMPILE_THREADS="1", OMP_NUM_THREADS="2")
-    results = measure(rows, arguments.runners)
+    results = measure([(*row, runner) for runner in arguments.runners for row in rows])
     if arguments.json:
         arguments.json.write_text(json.dumps(results, indent=1))
     show(results)

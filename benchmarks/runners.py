@@ -65,7 +65,8 @@ def tensorrt_onnx(model, x):
 
 
 RUNNERS = {
-    "kilnrt": lambda model, x: kilnrt.compile(model, (x,)),
+    "kilnrt": lambda model, x: kilnrt.compile(model, (x,), cache=False),
+    "kilnrt-fused": lambda model, x: kilnrt.compile(model, (x,), backends=["fused"], cache=False),
     "kilnrt-tensorrt": lambda model, x: kilnrt.compile(model, (x,), backends=["tensorrt"]),
     "eager-graph": eager_graph,
     "torch-compile": torch_compile,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -19,10 +20,13 @@ from kilnrt.runtime.program import Step
 
 
 class Target:
-    """Where one plan is built. Its steps share one copy of each weight."""
+    """Where one plan is built. Its steps share one copy of each weight.
 
-    def __init__(self, device: Device, options: Options, events: Events) -> None:
-        self.device, self.options, self.events = device, options, events
+    Tuning stops at `deadline`, by `time.perf_counter`.
+    """
+
+    def __init__(self, device: Device, options: Options, events: Events, deadline: float = math.inf) -> None:
+        self.device, self.options, self.events, self.deadline = device, options, events, deadline
         self.arrays = TorchArrays(device.to_torch())
         self.weights: dict[Any, torch.Tensor] = {}
 

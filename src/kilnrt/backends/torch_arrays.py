@@ -13,6 +13,7 @@ from cuda.bindings import driver
 
 from kilnrt import torch_private
 from kilnrt.core.cuda import checked
+from kilnrt.ir.tensors import to_bytes
 
 _ALIGNMENT = 256
 
@@ -37,6 +38,12 @@ class TorchArrays:
 
     def pointer(self, array: torch.Tensor) -> int:
         return array.data_ptr()
+
+    def to_bytes(self, array: torch.Tensor) -> memoryview:
+        return to_bytes(array)
+
+    def from_bytes(self, data: bytes) -> torch.Tensor:
+        return torch.frombuffer(bytearray(data), dtype=torch.uint8).to(self.device)
 
     def dense(self, array: torch.Tensor) -> torch.Tensor:
         return array if array.is_contiguous() and array.data_ptr() % _ALIGNMENT == 0 else self.clones([array])[0]

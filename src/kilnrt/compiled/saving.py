@@ -115,7 +115,7 @@ def read(path: str | os.PathLike[str], device: torch.device) -> tuple[Manifest, 
                 raise FileError(f"{path} is damaged: {name}: {error}") from error
 
         signature, graph, state = manifest.signature, reader.json("graph.json"), tensors("state.safetensors")
-        stored_options = manifest.options | {"tensorrt": manifest.options["tensorrt"] | _NO_PATHS}
+        stored_options = manifest.options | {"cache": True, "tensorrt": manifest.options["tensorrt"] | _NO_PATHS}
         contents = Contents(
             signature,
             msgspec.convert(stored_options, Options),
@@ -133,7 +133,7 @@ _NO_PATHS: dict[str, Any] = {"timing_cache": None, "dump_dir": None}
 
 
 def _portable(options: Options) -> Options:
-    return replace(options, tensorrt=replace(options.tensorrt, **_NO_PATHS))
+    return replace(options, cache=True, tensorrt=replace(options.tensorrt, **_NO_PATHS))
 
 
 def _shards(weights: dict[str, torch.Tensor]) -> list[dict[str, torch.Tensor]]:

@@ -6,11 +6,14 @@ import difflib
 import os
 from collections.abc import Iterable
 from dataclasses import dataclass, fields
+from pathlib import Path
 from typing import Any
+
+import platformdirs
 
 from kilnrt.core.errors import KilnError
 
-BACKENDS = ("tensorrt", "eager", "inductor")
+BACKENDS = ("fused", "tensorrt", "eager", "inductor")
 DEFAULT_GRAPH_LIMIT = 32
 PRECISIONS = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
 _PRECISION_SPELLINGS = {"half": "fp16", "float": "fp32"} | {v: k for k, v in PRECISIONS.items()}
@@ -49,7 +52,14 @@ class Options:
     min_block_size: int = 3
     require_full_compilation: bool = False
     cuda_graphs: int = DEFAULT_GRAPH_LIMIT
+    cache: bool | str = True
     tensorrt: TensorRTOptions = TensorRTOptions()
+
+    @property
+    def cache_folder(self) -> Path | None:
+        if isinstance(self.cache, str):
+            return Path(self.cache)
+        return platformdirs.user_cache_path("kilnrt") if self.cache else None
 
     @classmethod
     def parse(cls, **given: Any) -> Options:
@@ -66,6 +76,10 @@ class Options:
             given[name] = _names(given[name])
         if "backends" in given:
             given["backends"] = _backends(given["backends"])
+        if not isinstance(given.get("cache", True), bool):
+            if not isinstance(given["cache"], str | os.PathLike):
+                raise KilnError(f"cache takes True, False or a folder, not {given['cache']!r}.")
+            given["cache"] = os.path.expanduser(given["cache"])
         if given.get("cuda_graphs") is True:
             del given["cuda_graphs"]
         for name in given.keys() & {"time_budget", "min_block_size", "cuda_graphs"}:

@@ -29,3 +29,8 @@ def to_tensor(array: Any, name: str) -> torch.Tensor:
 
 def to_numpy(tensor: torch.Tensor) -> np.ndarray:
     return (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).cpu().numpy()  # NumPy has no BF16.
+
+
+def to_bytes(tensor: torch.Tensor) -> memoryview:
+    flat = tensor.reshape(-1).to("cpu", copy=tensor.numel() <= 1, memory_format=torch.contiguous_format)
+    return flat.contiguous().view(torch.uint8).numpy().data

@@ -11,6 +11,7 @@ from torch import fx
 
 from kilnrt.core.spool import Spool
 from kilnrt.ir.nodes import ancestors, apply, is_weight, value
+from kilnrt.ir.tensors import to_bytes
 
 
 @dataclass
@@ -76,7 +77,7 @@ class Weights:
         spool, places = Spool(), {}
         for name in live:
             tensor = self.evaluate(name)
-            data = tensor.contiguous().view(-1).cpu().view(torch.uint8).numpy()
+            data = to_bytes(tensor)
             places[name] = spool.append(data), len(data), tensor.dtype, tensor.shape
         spool.append(b"")
         self.memory = spool.mapped()

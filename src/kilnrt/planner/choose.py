@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -21,6 +22,8 @@ from kilnrt.runtime.executor import Executor
 
 # A later back end must win by more than the noise: the earlier ones load faster.
 _NOISE = 0.01
+# Inductor takes longest to compile, and has not beaten eager in a CUDA graph by this much on any benchmark model.
+_INDUCTOR_REACH = 2
 
 
 def verify_usual(executor: Executor, checks: Checks, device: Device) -> list[CheckReport]:
@@ -45,13 +48,14 @@ class Planner:
         options = self._options
         if options.require_full_compilation:
             split(self._graph, "tensorrt", options).require_full()
+        deadline = started + (math.inf if options.time_budget is None else options.time_budget)
         for name in self._candidates():
             self._rows[name] = PlanReport(name)
-            if self._plans and options.time_budget is not None and time.perf_counter() - started > options.time_budget:
-                self._rows[name].outcome, self._rows[name].reason = "skipped", "time_budget was spent"
+            if reason := self._reason_to_skip(name, deadline):
+                self._rows[name].outcome, self._rows[name].reason = "skipped", reason
                 continue
             with self._events.stage(f"plan {name}"), self._dropping(name):
-                self._build(name)
+                self._build(name, deadline)
         self._time()
         self._report.plans = list(self._rows.values())
         order = list(self._plans)
@@ -69,14 +73,23 @@ class Planner:
             return ("eager",)
         return backends
 
-    def _build(self, name: str) -> None:
+    def _reason_to_skip(self, name: str, deadline: float) -> str | None:
+        if self._plans and time.perf_counter() > deadline:
+            return "time_budget was spent"
+        if name == "inductor" and "eager" in self._plans and self._options.time_budget is None:
+            self._time()
+            latencies = {other: self._rows[other].latency_ms or math.inf for other in self._plans}
+            if min(latencies.values()) * _INDUCTOR_REACH < latencies["eager"]:
+                return f"another plan is over {_INDUCTOR_REACH} times as fast as eager; give a time_budget to try it anyway"
+        return None
+
+    def _build(self, name: str, deadline: float) -> None:
         start = time.perf_counter()
         parts = split(self._graph, name, self._options)
-        if name == "tensorrt":
-            self._report.refusals = parts.refusals
-            if len(self._options.backends) > 1 and all(region.backend != name for region in parts.regions):
-                raise BuildError("TensorRT takes no part of the model")
-        plan = build_plan(parts, Target(self._device, self._options, self._events))
+        self._report.refusals += parts.refusals if name in ("tensorrt", "fused") else []
+        if len(self._options.backends) > 1 and name != "eager" and all(region.backend != name for region in parts.regions):
+            raise BuildError("it takes no part of the model")
+        plan = build_plan(parts, Target(self._device, self._options, self._events, deadline))
         reports = verify_usual(plan.executor, self._checks, self._device)
         self._plans[name] = plan
         self._rows[name].build_seconds = time.perf_counter() - start
@@ -102,8 +115,7 @@ class Planner:
                 advance(len(report.checks))
         self._rows[name].outcome = "chosen"
         report.regions = plan.partition.region_reports()
-        if name != "tensorrt":
-            report.refusals = report.refusals + plan.partition.refusals
+        report.refusals = [r for r in report.refusals if r.backend != name] + plan.partition.refusals
         failures = {replayer.failure for replayer in plan.executor.replayers if replayer.failure}
         report.notes += [f"Some steps run without a CUDA graph, because capturing them failed: {f}" for f in failures]
         self._events.send(PlanChosen(name, self._rows[name].latency_ms))

@@ -62,7 +62,7 @@ def partition(source: Graph, name: str, backend: Backend, options: Options) -> P
     reasons = {node: found for node in nodes if (found := reason(node))}
     labels = {node: name if node not in reasons else _HOST if _needs_host(graph, node) else "eager" for node in nodes}
     groups = _schedule(labels, name)
-    if name == "tensorrt" and reasons and not options.require_full_compilation:
+    if name in ("tensorrt", "fused") and reasons and not options.require_full_compilation:
         for group in groups:
             if labels[group[0]] == name and len(group) < options.min_block_size:
                 reasons |= dict.fromkeys(group, f"its block is under min_block_size={options.min_block_size}")

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from kilnrt.backends.base import Backend, Target
+from kilnrt.backends.fused import FusedBackend
 from kilnrt.backends.pytorch import TorchBackend
 from kilnrt.backends.tensorrt import TensorRTBackend
 from kilnrt.core.errors import BuildError
@@ -28,7 +29,9 @@ class Plan:
 
 
 def backend_named(name: str, options: Options) -> Backend:
-    return TensorRTBackend(options.tensorrt) if name == "tensorrt" else TorchBackend(compiled=name == "inductor")
+    if name == "tensorrt":
+        return TensorRTBackend(options.tensorrt)
+    return FusedBackend() if name == "fused" else TorchBackend(compiled=name == "inductor")
 
 
 def split(graph: Graph, name: str, options: Options) -> Partition:

@@ -18,6 +18,11 @@ class Arrays(Protocol):
 
     def pointer(self, array: Any) -> int: ...
 
+    def to_bytes(self, array: Any) -> Any:
+        """The contents of a contiguous array, as a buffer on the host."""
+
+    def from_bytes(self, data: bytes) -> Any: ...
+
     def dense(self, array: Any) -> Any:
         """The array itself if it is contiguous and aligned, else such a copy."""
 

@@ -16,7 +16,7 @@ from kilnrt.core.cuda import checked
 from kilnrt.core.errors import summary
 from kilnrt.core.signature import Sizes
 from kilnrt.runtime.arrays import Arrays
-from kilnrt.runtime.program import Program
+from kilnrt.runtime.program import Program, Runnable
 
 log = logging.getLogger("kilnrt")
 
@@ -26,7 +26,7 @@ _MAX_REMEMBERED_SIZES = 4096
 class CudaGraph:
     """One capture, with the buffers that it reads and writes."""
 
-    def __init__(self, program: Program, arrays: Arrays, inputs: list[Any], sizes: Sizes) -> None:
+    def __init__(self, program: Runnable, arrays: Arrays, inputs: list[Any], sizes: Sizes) -> None:
         self.inputs = arrays.buffers(inputs)
         with arrays.capturing() as stream:
             program.run(self.inputs, sizes)  # Libraries compile and allocate on their first run.

@@ -1,0 +1,41 @@
+"""Any expression that needs no sum across a tile: arithmetic, gathers, pools, depthwise convolutions, norms."""
+
+from __future__ import annotations
+
+from kilnrt.backends.fused.kernels.tiles import Gpu, Tile, write
+from kilnrt.backends.fused.source import Kernel, Writer, ceil_div, power_of_two, product
+from kilnrt.backends.fused.tasks import Schedule, Task
+from kilnrt.backends.fused.values import Values
+from kilnrt.backends.fused.views import usual_count
+
+_TEMPLATE = """
+{early}
+{wait}
+{data}
+{late}
+"""
+
+
+def candidates(schedule: Schedule, task: Task, gpu: Gpu) -> list[Tile]:
+    shape = schedule.graph.shape(task.root) or (1,)
+    width, count = usual_count(schedule.graph, [shape[task.axis]]), usual_count(schedule.graph, shape)
+    narrowest = task.sums.group if task.sums else min(power_of_two(width), 16)
+    widths = [columns for columns in (256, 128, 64, 32, 16, 8, 4, 2, 1) if columns >= narrowest]
+    columns = min(widths, key=lambda columns: ceil_div(width, columns) * columns)
+    elements = (1024, 512) if count < 4096 * gpu.processors else (2048, 1024, 4096)
+    return [Tile(size // columns, columns, warps=2 if size == 512 else 4) for size in elements]
+
+
+def generate(schedule: Schedule, task: Task, tile: Tile, gpu: Gpu) -> Kernel:
+    writer = Writer(gpu.capability)
+    values, shape = Values(schedule, task, writer), list(schedule.graph.shape(task.root))
+    width = shape.pop(task.axis) if shape else 1
+    across, block = ceil_div(width, tile.columns), writer.given("tl.program_id(0)")
+    start = block % writer.size(across) * tile.columns
+    row, exact = writer.rows(block // writer.size(across) * tile.rows, tile.rows, writer.size(product(shape)))
+    column = writer.columns(start, tile.columns, writer.size(width))
+    index = values.split(row, shape)
+    if task.axis >= 0:
+        index.insert(task.axis, column)
+    write(values, values.at(task.root, index), index, exact, column, start, tile.columns)
+    return writer.finish(_TEMPLATE, product([ceil_div(product(shape), tile.rows), across]), tile.warps, 1)

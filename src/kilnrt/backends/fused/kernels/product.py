@@ -1,0 +1,237 @@
+"""The matrix product behind linear layers and convolutions, with its epilogue.
+
+A convolution is the same product with another rule for where a row's elements lie. A norm in front of a
+linear layer costs no pass of its own: its gain is folded into the weights, and the epilogue finishes it.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch.fx import Node
+
+from kilnrt.backends.fused.kernels.tiles import Gpu, Tile, write
+from kilnrt.backends.fused.source import DATA, LATE, LOOP, Index, Kernel, Term, Writer, ceil_div, product
+from kilnrt.backends.fused.support import NORMS
+from kilnrt.backends.fused.tasks import Buffer, Schedule, Task
+from kilnrt.backends.fused.values import Values
+from kilnrt.backends.fused.views import VIEWS
+from kilnrt.ir.graph import Graph
+from kilnrt.ir.nodes import allows_tf32, arguments, aten, is_op, value
+
+_TEMPLATE = """
+{early}
+{wait}
+{data}
+{zeros}
+for step in range({steps}):
+    {loop}
+    {dots}
+{late}
+"""
+# The block that finishes last adds the parts, always in the same order, and resets the counter.
+_SPLIT_TEMPLATE = """
+{early}
+{wait}
+{data}
+{zeros}
+for step in range({steps}):
+    {loop}
+    {dots}
+{spill}
+tl.debug_barrier()
+if tl.atomic_add({counter}, 1) == {last}:
+    tl.store({counter}, 0)
+    {gather}
+    {late}
+"""
+_PREFETCH = 'tl.inline_asm_elementwise("prefetch.global.L2 [$1]; mov.u32 $0, 0;", "=r,l", [{}], tl.int32, False, 1)'
+# Up to this many results a thread, the epilogue's operands are read before the loop instead of after it.
+_EARLY_ELEMENTS = 32
+_WEIGHT_ALIGNMENT = 16
+
+
+def dot_precision(graph: Graph, node: Node) -> str:
+    if value(node).dtype != torch.float32:
+        return ""
+    return f', input_precision="{"tf32" if allows_tf32([node]) else "tf32x3"}"'
+
+
+class Product:
+    """The sizes of a task's product, and its weights as the kernel wants them."""
+
+    def __init__(self, schedule: Schedule, task: Task) -> None:
+        self.schedule, self.graph = schedule, schedule.graph
+        self.node: Any = task.node
+        self.source, self.weight, self.bias = self.node.args[:3]
+        self.dtype, self.is_linear = value(self.weight).dtype, is_op(self.node, aten.linear.default)
+        self.row_shape = list(self.graph.shape(self.node))
+        self.width = self.row_shape.pop(-1 if self.is_linear else 1) // len(task.accumulators)
+        self.channels, *self.window = value(self.weight).shape[1:]
+        self.depth = self.channels * math.prod(self.window)
+        self.padded_depth = ceil_div(self.depth, _WEIGHT_ALIGNMENT) * _WEIGHT_ALIGNMENT
+        base = self.source
+        while is_op(base, *VIEWS) and base not in schedule.stored:
+            base = base.args[0]
+        self.norm = base if is_op(base, *NORMS) and base not in schedule.stored else None
+        # The sum runs along the input's memory: channels first, or for a plain NCHW image the window's rows.
+        stored = schedule.stored.get(self.source)
+        self.channels_inner = stored is None or stored.order[-1] == 1 or math.prod(self.window) == 1
+
+    def weights(self) -> Buffer:
+        def make() -> torch.Tensor:
+            return F.pad(self._folded_weights(), (0, self.padded_depth - self.depth))
+
+        return self.schedule.constant((self.weight.target, self.norm, self.channels_inner), self.dtype, make)
+
+    def weight_sums(self) -> Buffer:
+        """What the product gives for a row of ones, and so what a row's mean adds to it."""
+        return self.schedule.constant((self.node, "sums"), torch.float32, lambda: self._folded_weights().float().sum(1))
+
+    def shifts(self) -> Buffer | None:
+        norm_bias = self.norm and arguments(self.norm).get("bias")
+
+        def make() -> torch.Tensor:
+            weight = self.schedule.weight
+            shift = weight(self.bias).float().expand(len(value(self.weight))) if self.bias else 0
+            return shift + (weight(self.weight).float() * weight(norm_bias)).sum(1) if norm_bias else shift  # type: ignore[return-value]
+
+        return self.schedule.constant((self.node, "shifts"), torch.float32, make) if self.bias or norm_bias else None
+
+    def _folded_weights(self) -> torch.Tensor:
+        weight = self.schedule.weight(self.weight)
+        if gain := self.norm and arguments(self.norm)["weight"]:
+            weight = (weight.float() * self.schedule.weight(gain)).to(self.dtype)
+        return (weight.movedim(1, -1) if self.channels_inner else weight).flatten(1)
+
+
+def pieces(columns: int) -> list[tuple[int, int]]:
+    """Triton's tiles are powers of two, so one of 192 columns is 128 and then 64. Each is (start, width)."""
+    first = 1 << (columns.bit_length() - 1)
+    return [(0, first)] + [(first, columns - first)] * (columns > first)
+
+
+def generate(schedule: Schedule, task: Task, tile: Tile, gpu: Gpu) -> Kernel:
+    return _Generator(schedule, task, tile, gpu).kernel()
+
+
+class _Generator:
+    def __init__(self, schedule: Schedule, task: Task, tile: Tile, gpu: Gpu) -> None:
+        self.task, self.tile, self.product = task, tile, Product(schedule, task)
+        self.writer = writer = Writer(gpu.capability)
+        self.values = Values(schedule, task, writer)
+        self.row_count = product(self.product.row_shape)
+        self.across, self.down = ceil_div(self.product.width, tile.columns), ceil_div(self.row_count, tile.rows)
+        block = writer.given("tl.program_id(0)")
+        self.number, self.split = block // tile.splits, block % tile.splits
+        self.first_row, self.first_column = self.number // self.across * tile.rows, self.number % self.across * tile.columns
+        self.steps = ceil_div(self.product.depth, tile.depth * tile.splits)
+        # Each accumulator is (name, which half of a gated layer, first column, width).
+        self.accumulators = [
+            (f"sum{half}_{start}", half, start, width)
+            for start, width in pieces(tile.columns)
+            for half in range(len(task.accumulators))
+        ]
+
+    def kernel(self) -> Kernel:
+        tile, writer = self.tile, self.writer
+        if writer.overlaps and tile.stages:
+            self._prefetch()
+        steps: Sequence[Index] = [writer.given("step", LOOP)] if tile.stages else range(self.steps)
+        fields = {
+            "zeros": "\n".join(f"{name} = tl.zeros(({tile.rows}, {w}), tl.float32)" for name, _, _, w in self.accumulators),
+            "steps": self.steps if tile.stages else 1,
+            "dots": "\n".join(line for step in steps for line in self._dots(step)),
+        }
+        for start, width in pieces(tile.columns):
+            self._epilogue(start, width)
+        template = _TEMPLATE if tile.splits == 1 else _SPLIT_TEMPLATE
+        fields |= {} if tile.splits == 1 else self._reduction()
+        blocks = product([self.down, self.across, tile.splits])
+        return writer.finish(template, blocks, tile.warps, max(tile.stages, 1), **fields)
+
+    def _prefetch(self) -> None:
+        """Pulls the weights into L2 while the previous kernel runs. Blocks that share them share the work."""
+        tile, shape, let = self.tile, self.product, self.writer.let
+        total = shape.width * len(self.task.accumulators) * shape.padded_depth
+        blocks, line = self.across * tile.splits, 128 // shape.dtype.itemsize
+        blocks *= min(self.down, 8) if isinstance(self.down, int) else 1
+        count = max(1 << (ceil_div(total, blocks * line) - 1).bit_length(), 32)
+        if count <= 8 * 32 * tile.warps:
+            offset = let(f"tl.minimum((tl.program_id(0) * {count} + tl.arange(0, {count})) * {line}, {total - 1})")
+            let(_PREFETCH, let(f"{self.writer.pointer(shape.weights(), shape.dtype)} + {{}}", offset))
+
+    def _dots(self, step: Index) -> list[str]:
+        tile, shape, writer = self.tile, self.product, self.writer
+        start, reach = (self.split * self.steps + step) * tile.depth, tile.depth * tile.splits * self.steps
+        left = writer.let(f"tl.broadcast_to({{}}, ({tile.rows}, {tile.depth}))", self._left(start, reach))
+        along = writer.columns(start, tile.depth, shape.padded_depth, tile=reach)
+        lines = []
+        for name, half, first, width in self.accumulators:
+            row, _ = writer.rows(self.first_column + first, width, shape.width, tile=tile.columns)
+            right = writer.load(shape.weights(), shape.dtype, (row + half * shape.width) * shape.padded_depth + along, ())
+            lines.append(f"{name} = tl.dot({left}, tl.trans({right}), {name}{dot_precision(shape.graph, shape.node)})")
+        return lines
+
+    def _left(self, start: Index, reach: int) -> Term:
+        """The tile of the input for the part of the sum that begins at `start`."""
+        shape, values, writer, depth = self.product, self.values, self.writer, self.tile.depth
+        index = values.split(self._rows()[0], shape.row_shape)
+        along = writer.columns(start, depth, shape.depth, tile=reach)
+        if shape.is_linear:
+            node, index = values.through_views(shape.source, [*index, along])  # type: ignore[assignment]
+            return values.narrow(node.args[0] if shape.norm else node, index, along.bounds)
+        if not shape.channels_inner:
+            channel, *taps = values.split(along, [shape.channels, *shape.window])
+        elif shape.channels % depth == 0:  # A step stays within one tap, which saves a division for each element.
+            *taps, part = values.split(start // depth, [*shape.window, shape.channels // depth])
+            channel = writer.columns(part * depth, depth, depth)  # As a multiple, which lets Triton load vectors.
+        else:
+            *taps, channel = values.split(along, [*shape.window, shape.channels])
+        position, inside = values.tap(shape.node, [index[0], 0, *index[1:]], taps)
+        return values.narrow(shape.source, [index[0], channel, *position], inside + along.bounds)
+
+    def _rows(self, *tags: str) -> tuple[Term, Term]:
+        return self.writer.rows(self.first_row, self.tile.rows, self.writer.size(self.row_count), *tags)
+
+    def _epilogue(self, first: int, width: int) -> None:
+        task, tile, shape, values, writer = self.task, self.tile, self.product, self.values, self.writer
+        results = tile.rows * tile.columns * len(task.accumulators) // (32 * tile.warps)
+        tags = () if results <= _EARLY_ELEMENTS else (LATE,)
+        row, exact = self._rows(*tags)
+        column = writer.columns(self.first_column + first, width, shape.width, *tags, tile=tile.columns)
+        index = values.split(row, shape.row_shape)
+        index.insert(len(index) if shape.is_linear else 1, column)
+        known: dict[Node, Term] = {}
+        for half, node in enumerate(task.accumulators):
+            result, place = writer.given(f"sum{half}_{first}", LATE, DATA), column + half * shape.width
+            if shape.norm:
+                mean, scale = values.row_statistics(shape.norm, values.through_views(shape.source, [*index[:-1], 0])[1])
+                result = result - mean * writer.load(shape.weight_sums(), torch.float32, place, ()) if mean else result
+                result = result * scale
+            shifts = shape.shifts()
+            known[node] = result + writer.load(shifts, torch.float32, place, ()) if shifts else result
+        for node in task.chain:
+            if is_op(node, *VIEWS):
+                known[node], index = known[node.all_input_nodes[0]], values.out_of(node, index)
+            else:
+                known[node] = values.compute(node, lambda n, at=index: known.get(n) or values.at(n, values.broadcast(at, n)))  # type: ignore[misc]
+        write(values, known[task.root], index, exact, column, self.first_column + first, width)
+
+    def _reduction(self) -> dict[str, Any]:
+        tile, writer = self.tile, self.writer
+        tiles, size = product([self.down, self.across]), tile.rows * tile.columns * len(self.task.accumulators)
+        parts = writer.pointer(Buffer(torch.float32, product([tiles, tile.splits, size])), torch.float32)
+        counters = writer.pointer(Buffer(torch.int32, tiles, is_counters=True), torch.int32)
+        spill, gather, offset = [], [], 0
+        for name, _, _, width in self.accumulators:
+            within = f"{offset} + tl.arange(0, {tile.rows})[:, None] * {width} + tl.arange(0, {width})[None, :]"
+            spill.append(f"tl.store({parts} + tl.program_id(0) * {size} + {within}, {name})")
+            places = (f"{parts} + ({self.number} * {tile.splits} + {split}) * {size} + {within}" for split in range(tile.splits))
+            gather.append(f"{name} = " + " + ".join(f'tl.load({place}, cache_modifier=".cg")' for place in places))
+            offset += tile.rows * width
+        return {"spill": "\n".join(spill), "gather": "\n".join(gather), "counter": f"{counters} + {self.number}", "last": tile.splits - 1}

@@ -1,0 +1,79 @@
+"""Which tiles are worth timing for a product. A rough model of the GPU ranks them, and timing decides."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator
+
+from kilnrt.backends.fused.kernels.product import Product, pieces
+from kilnrt.backends.fused.kernels.tiles import Gpu, Tile
+from kilnrt.backends.fused.source import ceil_div, power_of_two
+from kilnrt.backends.fused.tasks import Schedule, Task
+from kilnrt.backends.fused.views import usual_count
+
+SHAPES_TO_TIME = 6
+# What one multiprocessor does in a microsecond, and the fixed costs, as measured on Hopper.
+_BYTES, _OPERATIONS, _RESULTS = 50e3, 5.5e6, 12e3
+_STEP_US, _SPLIT_US, _BLOCK_US = 0.03, 1.3, 0.5
+
+
+def candidates(schedule: Schedule, task: Task, gpu: Gpu) -> list[Tile]:
+    product, halves = Product(schedule, task), len(task.accumulators)
+    height, item = usual_count(schedule.graph, product.row_shape), product.dtype.itemsize
+    narrowest = task.sums.group if task.sums else 16
+
+    def blocks(rows: int, columns: int, splits: int) -> int:
+        return ceil_div(height, rows) * ceil_div(product.width, columns) * splits
+
+    def cost(shape: tuple[int, int, int]) -> float:
+        rows, columns, splits = shape
+        depth, results = product.depth / splits, rows * columns * halves
+        loading = (rows + columns * halves) * depth * item / _BYTES
+        multiplying = 2 * results * depth / _OPERATIONS * (1 if rows >= 64 else 2) * (item // 2) ** 2
+        reducing = _SPLIT_US + (splits + 1) * results * 4 / _BYTES if splits > 1 else 0
+        each = max(loading, multiplying) + results / _RESULTS + depth / 128 * _STEP_US + _BLOCK_US + reducing
+        return ceil_div(blocks(*shape), gpu.processors) * each
+
+    shapes = [
+        (rows, columns, splits)
+        for rows, columns, splits in itertools.product((16, 32, 64, 128, 256), (16, 32, 48, 64, 96, 128, 192, 256), (1, 2, 3, 4, 6, 8))
+        if rows <= max(power_of_two(height), 16)
+        and narrowest <= pieces(columns)[-1][1]
+        and columns <= max(power_of_two(product.width), narrowest)
+        and rows * columns * halves * item <= 128 * 256 * 2
+        and (splits == 1 or (product.depth >= 128 * splits and blocks(rows, columns, splits) <= 2 * gpu.processors))
+    ]
+    ranked = sorted(shapes, key=cost)
+    # The model knows least about splitting, so both kinds are always timed.
+    whole = [shape for shape in ranked if shape[2] == 1][: SHAPES_TO_TIME // 2]
+    chosen = sorted(list(dict.fromkeys(whole + ranked))[:SHAPES_TO_TIME], key=cost)
+    tiles = (tile for shape in chosen for tile in _pipelines(product, halves, *shape, blocks(*shape), gpu))
+    return list(dict.fromkeys(tiles))
+
+
+def _pipelines(product: Product, halves: int, rows: int, columns: int, splits: int, blocks: int, gpu: Gpu) -> Iterator[Tile]:
+    """Ways to run one shape of tile: a deep pipeline, and either an unrolled or a lighter one."""
+    part, results = ceil_div(product.depth, splits), rows * columns * halves
+    step_bytes = (rows + columns * halves) * product.dtype.itemsize
+    warps = 8 if results > 128 * 128 or (results == 128 * 128 and rows > 128) else 4
+
+    def depth_up_to(limit: int) -> int:
+        steps = [step for step in (256, 128, 64, 32, 16) if step <= max(limit, 16)]
+        even = (step for step in steps if part % step == 0 and (not product.window or product.channels % step == 0))
+        return next((step for step in even if step >= min(steps[0], 32)), min(steps[0], power_of_two(max(part, 16)), 64))
+
+    def pipelined(depth: int, room: float, warps: int) -> Tile:
+        stages = min(int(room) // (step_bytes * depth), ceil_div(part, depth) + 1, 6)
+        return Tile(rows, columns, depth, warps, max(stages, 2), splits)
+
+    if blocks <= 2 * gpu.processors and results <= 64 * 128:
+        # Half of the shared memory stays free, so that the next kernel can start beside this one.
+        depth = depth_up_to(gpu.shared_bytes // 2 // 3 // step_bytes)
+        yield pipelined(depth, gpu.shared_bytes / 2, warps)
+        yield pipelined(depth_up_to(gpu.shared_bytes // 4 // step_bytes), gpu.shared_bytes * 0.9, warps)
+        if step_bytes * part <= gpu.shared_bytes * (0.85 if rows >= 64 else 0.2):  # Small tiles use registers.
+            yield Tile(rows, columns, depth_up_to(256), 8 if step_bytes * part > 65536 else 4, 0, splits)
+    else:
+        depth = depth_up_to(128 // product.dtype.itemsize)
+        yield pipelined(depth, min(gpu.shared_bytes * (0.9 if warps == 8 else 0.48), 4 * step_bytes * depth), warps)
+        yield pipelined(depth, min(gpu.shared_bytes, 3 * step_bytes * depth), 8 if results >= 128 * 64 else 4)

@@ -1,0 +1,61 @@
+"""What the templates share: tile settings, the GPU's limits, and writing a finished tile."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+
+from kilnrt.backends.fused.source import LATE, Index, Term
+from kilnrt.backends.fused.values import Values, working_type
+from kilnrt.ir.nodes import value
+
+
+@dataclass(frozen=True)
+class Gpu:
+    """`capability` is 90 for compute capability 9.0, and `None` for Triton's interpreter."""
+
+    capability: int | None
+    processors: int
+    shared_bytes: int
+
+
+@dataclass(frozen=True)
+class Tile:
+    """`depth` is the step along a product's sum, and `splits` shares that sum among blocks.
+
+    With no `stages` the loop is unrolled, and all weights are read before the previous kernel ends.
+    """
+
+    rows: int
+    columns: int
+    depth: int = 0
+    warps: int = 4
+    stages: int = 1
+    splits: int = 1
+
+
+def write(values: Values, result: Term, index: Sequence[Index], rows: Term, columns: Term, start: Index, width: int) -> None:
+    """Store a tile of the task's root, and its row sums if a norm needs them.
+
+    `rows` and `columns` bound the tile, whose columns are the `width` from `start` on.
+    """
+    task, writer, dtype = values.task, values.writer, value(values.task.root).dtype
+    narrow = values.convert(result, working_type(dtype), dtype)
+    if task.stores:
+        writer.store(values.schedule.stored[task.root].buffer, dtype, values.offset(task.root, index), narrow, rows.bounds + columns.bounds)
+    if (sums := task.sums) is None:
+        return
+    # The sums are of the rounded values, since those are what the norm will read.
+    kept = values.convert(narrow, dtype, torch.float32)
+    kept = writer.let(f"{{}} + tl.zeros((1, {width}), tl.float32)", kept)
+    if mask := writer.mask(columns.bounds):
+        kept = writer.let("tl.where({}, {}, 0.0)", mask, kept)
+    # A tile wider than a group puts its sum in its first slot, and zeros in the others.
+    count = width // sums.group
+    slot = writer.columns(start // sums.group, count, sums.slots, LATE, tile=sums.slots + 1)
+    offset = values.sums_offset(sums, index) + slot
+    for position, template in enumerate(("{0}", "{0} * {0}")):
+        total = writer.let(f"tl.where(tl.arange(0, {count})[None, :] == 0, tl.sum({template}, 1)[:, None], 0.0)", kept)
+        writer.store(sums.buffer, torch.float32, offset + position * sums.slots, total, rows.bounds)

@@ -1,0 +1,214 @@
+"""Writes the source of one Triton kernel.
+
+Every statement carries the tags of what it depends on, and the tags decide where a template puts it: before
+the wait for the previous kernel, after it, inside the loop, or in the epilogue.
+"""
+
+from __future__ import annotations
+
+import math
+import re
+import textwrap
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from kilnrt.core.sizes import Expr
+
+# The tags that place a statement. The first one that it has decides.
+LATE, LOOP, DATA = "late", "loop", "data"
+COLUMNS = "columns"  # The value varies along a tile's second axis.
+
+_VARIABLE = re.compile(r"\bv\d+\b")
+
+TYPES = {
+    torch.float16: ("fp16", "tl.float16"), torch.bfloat16: ("bf16", "tl.bfloat16"), torch.float32: ("fp32", "tl.float32"),
+    torch.int32: ("i32", "tl.int32"), torch.int64: ("i64", "tl.int64"), torch.bool: ("i1", "tl.int1"),
+}  # fmt: skip
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """It takes a pointer for each of `buffers`, then an integer for each of `sizes`."""
+
+    source: str
+    signature: tuple[str, ...]
+    buffers: tuple[Any, ...]
+    sizes: tuple[Expr, ...]
+    blocks: Expr
+    warps: int
+    stages: int
+
+
+@dataclass(frozen=True)
+class Term:
+    """A variable of the kernel. `bounds` are the conditions under which it is a valid index."""
+
+    writer: Writer
+    name: str
+    tags: frozenset[str] = frozenset()
+    bounds: tuple[Term, ...] = ()
+
+    def __add__(self, other: Index) -> Term:
+        return self if other == 0 else self.writer.let("{} + {}", self, other)
+
+    def __sub__(self, other: Index) -> Term:
+        return self if other == 0 else self.writer.let("{} - {}", self, other)
+
+    def __mul__(self, other: Index) -> Any:
+        return 0 if other == 0 else self if other == 1 else self.writer.let("{} * {}", self, other)
+
+    def __floordiv__(self, other: Index) -> Term:
+        return self if other == 1 else self.writer.let("{} // {}", self, other)
+
+    def __mod__(self, other: Index) -> Any:
+        return 0 if other == 1 else self.writer.let("{} % {}", self, other)
+
+    def __rfloordiv__(self, other: int) -> Any:
+        return other and self.writer.let("{} // {}", other, self)
+
+    def __rmod__(self, other: int) -> Any:
+        return other and self.writer.let("{} % {}", other, self)
+
+    def __str__(self) -> str:
+        return self.name
+
+    __radd__ = __add__
+    __rmul__ = __mul__
+
+
+Index = Term | int
+
+
+class Writer:
+    """`capability` is `None` for Triton's interpreter, which runs no inline assembly."""
+
+    def __init__(self, capability: int | None) -> None:
+        self.capability = capability
+        self._statements: dict[tuple[str, frozenset[str]], Term] = {}
+        self._pointers: dict[Any, tuple[str, torch.dtype]] = {}
+        self._sizes: dict[Expr, Term] = {}
+
+    def let(self, template: str, *operands: Any, tags: Iterable[str] = (), bounded: bool = True) -> Term:
+        """Name an expression, once. Unless `bounded` is false, it is valid only where its operands are."""
+        terms = [operand for operand in operands if isinstance(operand, Term)]
+        key = template.format(*map(_literal, operands)), frozenset(tags).union(*(term.tags for term in terms))
+        if key not in self._statements:
+            bounds = tuple(dict.fromkeys(bound for term in terms for bound in term.bounds)) if bounded else ()
+            self._statements[key] = Term(self, f"v{len(self._statements)}", key[1], bounds)
+        return self._statements[key]
+
+    def given(self, name: str, *tags: str) -> Term:
+        """A variable that the template itself defines."""
+        return Term(self, name, frozenset(tags))
+
+    def rows(self, start: Index, count: int, limit: Index, *tags: str, tile: int | None = None) -> tuple[Term, Term]:
+        """Positions down a tile: held inside `limit` for reading, and bounded by it for writing."""
+        exact = self._bounded(self.let(f"{{}} + tl.arange(0, {count})[:, None]", start, tags=tags), tile or count, limit)
+        return self.let("tl.minimum({}, {})", exact, limit - 1, bounded=False) if exact.bounds else exact, exact
+
+    def columns(self, start: Index, count: int, limit: Index, *tags: str, tile: int | None = None) -> Term:
+        """Positions across a tile. Holding them inside `limit` would hide that they are consecutive."""
+        positions = self.let(f"{{}} + tl.arange(0, {count})[None, :]", start, tags=(COLUMNS, *tags))
+        return self._bounded(positions, tile or count, limit)
+
+    def size(self, expr: Expr) -> Index:
+        if not isinstance(expr, int) and expr not in self._sizes:
+            self._sizes[expr] = self.given(f"size{len(self._sizes)}")
+        return self._sizes.get(expr, expr)
+
+    def pointer(self, buffer: Any, dtype: torch.dtype) -> str:
+        return self._pointers.setdefault(buffer, (f"buffer{len(self._pointers)}", dtype))[0]
+
+    def mask(self, conditions: Iterable[Term]) -> Term | None:
+        combined = None
+        for condition in dict.fromkeys(conditions):
+            combined = self.let("{} & {}", combined, condition, bounded=False) if combined else condition
+        return combined
+
+    def address(self, buffer: Any, dtype: torch.dtype, offset: Index) -> Term:
+        return self.let(f"{self.pointer(buffer, dtype)} + {{}} + tl.zeros((1, 1), tl.int32)", offset)
+
+    def load(self, buffer: Any, dtype: torch.dtype, offset: Index, guards: Iterable[Term], *tags: str) -> Term:
+        """Zero outside of the bounds and guards."""
+        address = self.address(buffer, dtype, offset)
+        if mask := self.mask((*address.bounds, *guards)):
+            return self.let("tl.load({}, {}, 0)", address, mask, tags=tags, bounded=False)
+        return self.let("tl.load({})", address, tags=tags, bounded=False)
+
+    def store(self, buffer: Any, dtype: torch.dtype, offset: Index, content: Term, guards: Iterable[Term]) -> None:
+        address = self.address(buffer, dtype, offset)
+        mask = self.mask((*address.bounds, *guards))
+        if mask:  # An axis of size 1 leaves the address or the content narrower than the tile.
+            content = self.let("tl.where({0}, {1}, {1})", mask, content)
+        address = self.let("{} + tl.zeros({}.shape, tl.int32)", address, content)
+        self.let("tl.store({}, {}, {})", address, content, mask, tags=[LATE])
+
+    def finish(self, template: str, blocks: Expr, warps: int, stages: int, **fields: Any) -> Kernel:
+        """Fill the template's `{early}`, `{wait}`, `{data}`, `{loop}` and `{late}` lines, and its other fields."""
+        sections = self._sections(" ".join(map(str, fields.values())))
+        # The next kernel may start once this one has its inputs, and prepares while this one works.
+        sections["wait"] = ["gdc_wait()", "gdc_launch_dependents()"] if self.overlaps else []
+        filled = {name: "\n".join(lines) for name, lines in sections.items()} | {k: _literal(v) for k, v in fields.items()}
+
+        def indented(line: re.Match[str]) -> str:
+            return textwrap.indent(filled[line[2]], line[1])
+
+        body = re.sub(r"^( *)\{(\w+)\}$", indented, template.strip("\n"), flags=re.MULTILINE).format(**filled)
+        names = [name for name, _ in self._pointers.values()] + [term.name for term in self._sizes.values()]
+        source = f"{_IMPORTS}\n\n@triton.jit\ndef kernel({', '.join(names)}):\n{textwrap.indent(body, '    ')}\n"
+        signature = [f"*{TYPES[dtype][0]}" for _, dtype in self._pointers.values()] + ["i32"] * len(self._sizes)
+        return Kernel(source, tuple(signature), tuple(self._pointers), tuple(self._sizes), blocks, warps, stages)
+
+    @property
+    def overlaps(self) -> bool:
+        """Whether the GPU has programmatic dependent launch."""
+        return (self.capability or 0) >= 90
+
+    def _sections(self, template_text: str) -> dict[str, list[str]]:
+        """Arithmetic that only the epilogue needs sinks into it, so that the loop does not wait for its loads."""
+        sections: dict[str, list[str]] = {"early": [], DATA: [], LOOP: [], LATE: []}
+        needed_sooner = set(_VARIABLE.findall(template_text))
+        for (text, tags), term in reversed(self._statements.items()):
+            place = next((tag for tag in (LATE, LOOP, DATA) if tag in tags), "early")
+            if place == DATA and term.name not in needed_sooner and not text.startswith("tl.load"):
+                place = LATE
+            if place != LATE:
+                needed_sooner.update(_VARIABLE.findall(text))
+            sections[place].insert(0, text if text.startswith("tl.store") else f"{term} = {text}")
+        return sections
+
+    def _bounded(self, positions: Term, count: int, limit: Index) -> Term:
+        if isinstance(limit, int) and limit % count == 0:
+            return positions
+        return Term(self, positions.name, positions.tags, (self.let("{} < {}", positions, limit),))
+
+
+def ceil_div(count: Expr, divisor: int) -> Expr:
+    return -(-count // divisor) if isinstance(count, int) else ("//", ("+", count, divisor - 1), divisor)
+
+
+def product(factors: Iterable[Expr]) -> Expr:
+    factors = list(factors)
+    result: Expr = math.prod(factor for factor in factors if isinstance(factor, int))
+    for factor in factors:
+        if not isinstance(factor, int):
+            result = factor if result == 1 else ("*", result, factor)
+    return result
+
+
+def power_of_two(count: int) -> int:
+    """The smallest one that is not below `count`."""
+    return 1 << max(count - 1, 0).bit_length()
+
+
+def _literal(item: Any) -> str:
+    return f'float("{item}")' if isinstance(item, float) and not math.isfinite(item) else str(item)
+
+
+_IMPORTS = """import triton
+import triton.language as tl
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+"""

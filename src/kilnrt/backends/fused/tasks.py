@@ -1,0 +1,82 @@
+"""What each kernel computes, and where its results live."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+import torch
+from torch.fx import Node
+
+from kilnrt.core.sizes import Expr
+from kilnrt.ir.graph import Graph
+
+
+@dataclass(eq=False)
+class Buffer:
+    """`make` computes a constant from the weights. A buffer without it is written at run time.
+
+    Counters are zero before and after each kernel, so they are kept from run to run.
+    """
+
+    dtype: torch.dtype
+    count: Expr
+    make: Callable[[], torch.Tensor] | None = None
+    is_counters: bool = False
+
+
+@dataclass(frozen=True)
+class Stored:
+    """A node's value in memory. `order` lists its axes from the outermost to the innermost."""
+
+    buffer: Buffer
+    order: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Sums:
+    """The sum and the sum of squares of each row of `holder`, in `slots` parts of `group` columns.
+
+    The kernel that writes `holder` writes these too, so a norm needs no kernel of its own.
+    """
+
+    buffer: Buffer
+    holder: Node
+    axis: int
+    group: int
+    slots: int
+
+
+@dataclass(eq=False)
+class Task:
+    """One kernel, which writes `root`. A tile's columns run along its `axis`.
+
+    A product's `chain` leads from its `accumulators` to `root`. There are two of them for a gated layer.
+    """
+
+    kind: Literal["product", "attention", "mean", "pointwise"]
+    node: Node
+    root: Node
+    axis: int = 0
+    accumulators: tuple[Node, ...] = ()
+    chain: tuple[Node, ...] = ()
+    sums: Sums | None = None
+    stores: bool = True
+
+
+@dataclass
+class Schedule:
+    """A node that is not in `stored` is computed inside each kernel that reads it."""
+
+    graph: Graph
+    tasks: list[Task] = field(default_factory=list)
+    stored: dict[Node, Stored] = field(default_factory=dict)
+    sums: dict[Node, Sums] = field(default_factory=dict)
+    constants: dict[Any, Buffer] = field(default_factory=dict)
+
+    def weight(self, node: Any) -> torch.Tensor:
+        return self.graph.weights.evaluate(str(node.target))
+
+    def constant(self, key: Any, dtype: torch.dtype, make: Callable[[], torch.Tensor]) -> Buffer:
+        return self.constants.setdefault(key, Buffer(dtype, 0, make))

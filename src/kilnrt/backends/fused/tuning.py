@@ -1,0 +1,124 @@
+"""Chooses each family's tile by the time of the whole region, since neighbouring kernels overlap."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import itertools
+import json
+import logging
+import time
+from dataclasses import astuple
+from importlib.metadata import version
+from pathlib import Path
+
+import torch
+from cuda.bindings import driver
+
+from kilnrt.backends.base import Target
+from kilnrt.backends.fused.compiler import compile_all
+from kilnrt.backends.fused.kernels.tiles import Tile
+from kilnrt.backends.fused.lowering import Family, Lowering
+from kilnrt.backends.torch_arrays import TorchArrays
+from kilnrt.core import sizes
+from kilnrt.core.cuda import checked
+from kilnrt.core.errors import BuildError, FileError
+from kilnrt.core.files import atomic_write
+from kilnrt.ir.nodes import value
+from kilnrt.ir.origins import where
+from kilnrt.runtime.cuda_graphs import CudaGraph
+from kilnrt.runtime.kernels import Binary, KernelStep
+
+log = logging.getLogger("kilnrt.fused")
+
+_REPLAYS = 7
+
+
+class Tuner:
+    def __init__(self, lowering: Lowering, target: Target) -> None:
+        self._lowering, self._target = lowering, target
+        self._binaries: dict[tuple[Family, Tile], Binary] = {}
+
+    def tuned_step(self) -> KernelStep:
+        families, events = self._lowering.families, self._target.events
+        known = {family: self._recall(family) for family in families}
+        hurried = time.perf_counter() > self._target.deadline
+        options = self._compile({f: [tile] if (tile := known[f]) else f.tiles[: 2 if hurried else None] for f in families})
+        choice = {family: tiles[0] for family, tiles in options.items()}
+        open_families = [family for family in families if len(options[family]) > 1]
+        inputs, arrays = self._inputs(), TorchArrays(self._target.arrays.device)
+        with events.stage("tune kernels", len(open_families)) as advance:
+            for done, family in enumerate(sorted(open_families, key=lambda family: -len(family.tasks))):
+                if time.perf_counter() > self._target.deadline:
+                    break
+                times = self._time([self._step(choice | {family: tile}) for tile in options[family]], inputs, arrays)
+                choice[family] = options[family][times.index(min(times))]
+                log.debug("%s x%d: %s", where(family.tasks[0].node), len(family.tasks), list(zip(options[family], times, strict=True)))
+                self._remember(family, choice[family])
+                advance(done + 1)
+        return self._step(choice)
+
+    def _compile(self, wanted: dict[Family, list[Tile]]) -> dict[Family, list[Tile]]:
+        """The tiles that compile and fit the GPU."""
+        lowering, gpu = self._lowering, self._lowering.gpu
+        pairs = [(family, tile) for family, tiles in wanted.items() for tile in tiles]
+        with self._target.events.stage("compile kernels", len(pairs)) as advance:
+            results = dict(zip(pairs, compile_all([lowering.kernel(*pair) for pair in pairs], gpu.capability or 0, advance), strict=True))
+        self._binaries = {pair: b for pair, b in results.items() if isinstance(b, Binary) and b.shared_bytes <= gpu.shared_bytes}
+        usable = {family: [tile for tile in tiles if (family, tile) in self._binaries] for family, tiles in wanted.items()}
+        for family, tiles in usable.items():
+            if not tiles:
+                failure = results[family, wanted[family][0]]
+                reason = failure if isinstance(failure, str) else "it needs more shared memory than the GPU has"
+                raise BuildError(f"The kernel for {where(family.tasks[0].node)} does not compile: {reason}")
+        return usable
+
+    def _step(self, choice: dict[Family, Tile]) -> KernelStep:
+        layout, constants = self._lowering.assemble(choice, self._target.arrays.device)
+        binaries = [self._binaries[family, choice[family]] for family in self._lowering.families]
+        return KernelStep(layout, binaries, constants, self._target.arrays)
+
+    def _inputs(self) -> list[torch.Tensor]:
+        """Not zeros, on which a GPU draws less power and runs faster than it will on real data."""
+        graph, device = self._lowering.region.graph, self._target.arrays.device
+        named, generator = graph.signature.named(graph.signature.corner("opt")), torch.Generator(device).manual_seed(0)
+        made = []
+        for node in self._lowering.region.inputs:
+            drawn = torch.randn([sizes.evaluate(size, named) for size in graph.shape(node)], device=device, generator=generator)
+            made.append((drawn if value(node).is_floating_point() else drawn.abs() * 100).to(value(node).dtype))
+        return made
+
+    def _time(self, steps: list[KernelStep], inputs: list[torch.Tensor], arrays: TorchArrays) -> list[float]:
+        """The second best of several replays each, taken in turns: other work on the GPU only ever adds time."""
+        usual = self._lowering.region.graph.signature.corner("opt")
+        graphs = [CudaGraph(step, arrays, inputs, usual) for step in steps]
+        marks = [torch.cuda.Event(enable_timing=True) for _ in range(_REPLAYS * len(graphs) + 1)]
+        for graph in graphs:  # The first launch uploads a graph, and these keep the GPU ahead of the host.
+            checked(driver.cuGraphLaunch(graph.executable, arrays.stream()))
+        marks[0].record()
+        for graph, mark in zip(graphs * _REPLAYS, marks[1:], strict=True):
+            checked(driver.cuGraphLaunch(graph.executable, arrays.stream()))
+            mark.record()
+        marks[-1].synchronize()
+        times = [start.elapsed_time(end) for start, end in itertools.pairwise(marks)]
+        return [sorted(times[index :: len(graphs)])[1] for index in range(len(graphs))]
+
+    def _cache_file(self, family: Family) -> Path | None:
+        folder, signature = self._target.options.cache_folder, self._lowering.region.graph.signature
+        kernel, named = self._lowering.kernel(family, family.tiles[0]), signature.named(signature.corner("opt"))
+        usual = [sizes.evaluate(size, named) for size in (*kernel.sizes, kernel.blocks)]
+        key = repr((self._target.device.record().name, version("triton"), kernel.source, kernel.signature, usual))
+        return folder and folder / "tiles" / f"{hashlib.sha256(key.encode()).hexdigest()}.json"
+
+    def _recall(self, family: Family) -> Tile | None:
+        """An entry that is missing, damaged or no candidate any more is tuned again."""
+        path = self._cache_file(family)
+        with contextlib.suppress(OSError, ValueError):
+            stored = path and json.loads(path.read_bytes())
+            return next((tile for tile in family.tiles if list(astuple(tile)) == stored), None)
+        return None
+
+    def _remember(self, family: Family, tile: Tile) -> None:
+        if path := self._cache_file(family):
+            with contextlib.suppress(FileError), atomic_write(path) as file:  # A read-only home only costs time.
+                file.write(json.dumps(astuple(tile)).encode())

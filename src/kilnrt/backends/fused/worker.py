@@ -1,0 +1,39 @@
+"""Compiles Triton kernels, one JSON line in and one out. It runs as a script, and imports Triton alone."""
+
+import base64
+import json
+import linecache
+import runpy
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any
+
+
+def compile_kernel(folder: Path, source: str, signature: list[str], warps: int, stages: int, capability: int) -> Any:
+    import triton
+    from triton.backends.compiler import GPUTarget
+    from triton.compiler import ASTSource
+
+    (path := folder / "kernel.py").write_text(source)
+    linecache.clearcache()  # Triton reads the function's source back through it.
+    kernel = runpy.run_path(str(path))["kernel"]
+    aligned = {(index,): [["tt.divisibility", 16]] for index, kind in enumerate(signature) if kind.startswith("*")}
+    described = ASTSource(kernel, dict(zip(kernel.arg_names, signature, strict=True)), attrs=aligned)
+    compiled = triton.compile(described, GPUTarget("cuda", capability, 32), {"num_warps": warps, "num_stages": stages})
+    return {"cubin": base64.b64encode(compiled.asm["cubin"]).decode(), "shared_bytes": compiled.metadata.shared}
+
+
+def main() -> None:
+    replies, sys.stdout = sys.stdout, sys.stderr
+    with tempfile.TemporaryDirectory(dir=sys.argv[1]) as folder:
+        for line in sys.stdin:
+            try:
+                reply = compile_kernel(Path(folder), **json.loads(line))
+            except Exception as error:
+                reply = {"error": f"{type(error).__name__}: {str(error)[-600:]}"}
+            print(json.dumps(reply), file=replies, flush=True)
+
+
+if __name__ == "__main__":
+    main()

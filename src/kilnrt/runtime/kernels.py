@@ -1,0 +1,157 @@
+"""A sequence of kilnrt's own kernels as a step, launched through the CUDA driver."""
+
+from __future__ import annotations
+
+import weakref
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import msgspec
+import numpy as np
+from cuda.bindings import driver
+
+from kilnrt.core import sizes as size_math
+from kilnrt.core.cuda import checked
+from kilnrt.core.signature import Sizes
+from kilnrt.runtime.arrays import Arrays
+from kilnrt.runtime.engine import Binding
+
+_ALIGNMENT = 256
+_MAX_REMEMBERED_SIZES = 256
+_TRITON_EXTRA_ARGUMENTS = 2  # Two scratch pointers, which these kernels do not use.
+
+
+@dataclass(eq=False)
+class Binary:
+    cubin: bytes
+    shared_bytes: int
+    threads: int
+
+    @cached_property
+    def function(self) -> Any:
+        module = checked(driver.cuModuleLoadData(self.cubin))
+        weakref.finalize(self, driver.cuModuleUnload, module).atexit = False
+        function = checked(driver.cuModuleGetFunction(module, b"kernel"))
+        limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+        checked(driver.cuFuncSetAttribute(function, limit, self.shared_bytes))
+        return function
+
+
+@dataclass(frozen=True)
+class Launch:
+    binary: int
+    buffers: tuple[int, ...]
+    sizes: tuple[size_math.Expr, ...]
+    blocks: size_math.Expr
+
+
+@dataclass(frozen=True)
+class KernelLayout:
+    """Buffers are numbered through the inputs, the outputs, the constants and then the temporaries.
+
+    `temporaries` gives each one's bytes. With `overlap`, a kernel may start before the one before it ends.
+    """
+
+    dims: tuple[str, ...]
+    outputs: tuple[Binding, ...]
+    temporaries: tuple[size_math.Expr, ...]
+    launches: tuple[Launch, ...]
+    overlap: bool
+
+
+class KernelStep:
+    def __init__(self, layout: KernelLayout, binaries: list[Binary], constants: list[Any], arrays: Arrays) -> None:
+        self.layout, self.binaries, self.constants, self.arrays = layout, binaries, constants, arrays
+        self._plans: dict[Sizes, _Plan] = {}
+
+    def run(self, inputs: list[Any], sizes: Sizes) -> list[Any]:
+        arrays = self.arrays
+        if sizes not in self._plans:
+            if len(self._plans) >= _MAX_REMEMBERED_SIZES:
+                self._plans.clear()
+            self._plans[sizes] = _Plan(self, sizes, len(inputs) + len(self.layout.outputs) + len(self.constants))
+        plan = self._plans[sizes]
+        inputs = [arrays.dense(array) for array in inputs]
+        outputs = [arrays.empty(shape, dtype) for shape, dtype in plan.outputs]
+        arena = arrays.empty([plan.arena_bytes], "uint8")
+        own = [arrays.pointer(array) for array in (*inputs, *outputs, *self.constants)]
+        plan.launch(np.concatenate([own, plan.offsets + arrays.pointer(arena)]), arrays.stream())
+        return outputs
+
+    def reserve(self, sizes: Sizes) -> None:
+        pass
+
+    def saved(self) -> tuple[dict[str, Any], dict[str, Any]]:
+        settings = {"layout": msgspec.to_builtins(self.layout), "binaries": [(b.shared_bytes, b.threads) for b in self.binaries]}
+        buffers = {f"cubin{number}": binary.cubin for number, binary in enumerate(self.binaries)}
+        return settings, buffers | {f"constant{number}": self.arrays.to_bytes(c) for number, c in enumerate(self.constants)}
+
+    @classmethod
+    def restore(cls, settings: dict[str, Any], buffers: dict[str, bytes], arrays: Arrays) -> KernelStep:
+        binaries = [Binary(buffers[f"cubin{number}"], *rest) for number, rest in enumerate(settings["binaries"])]
+        constants = [arrays.from_bytes(buffers[f"constant{number}"]) for number in range(len(buffers) - len(binaries))]
+        return cls(msgspec.convert(settings["layout"], KernelLayout), binaries, constants, arrays)
+
+
+class _Plan:
+    """Everything about a run that the sizes decide: where temporaries lie, and each launch's arguments."""
+
+    def __init__(self, step: KernelStep, sizes: Sizes, first_temporary: int) -> None:
+        layout = step.layout
+        named = dict(zip(layout.dims, sizes, strict=True))
+
+        def evaluated(exprs: Any) -> list[int]:
+            return [size_math.evaluate(expr, named) for expr in exprs]
+
+        self.outputs = [(evaluated(output.shape), output.dtype) for output in layout.outputs]
+        uses = [[buffer - first_temporary for buffer in launch.buffers if buffer >= first_temporary] for launch in layout.launches]
+        offsets, self.arena_bytes = place(evaluated(layout.temporaries), uses)
+        self.offsets = np.array(offsets, np.int64)
+
+        attribute = driver.CUlaunchAttribute()
+        attribute.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+        attribute.value.programmaticStreamSerializationAllowed = 1
+        arguments: list[int] = []
+        pointer_slots: list[int] = []
+        self._launches = []
+        for launch in layout.launches:
+            binary, config = step.binaries[launch.binary], driver.CUlaunchConfig()
+            config.gridDimX, config.gridDimY, config.gridDimZ = size_math.evaluate(launch.blocks, named), 1, 1
+            config.blockDimX, config.blockDimY, config.blockDimZ = binary.threads, 1, 1
+            config.sharedMemBytes = binary.shared_bytes
+            if layout.overlap:
+                config.attrs, config.numAttrs = [attribute], 1
+            self._launches.append((config, binary.function, len(arguments)))
+            pointer_slots += range(len(arguments), len(arguments) + len(launch.buffers))
+            arguments += [*launch.buffers, *evaluated(launch.sizes), *[0] * _TRITON_EXTRA_ARGUMENTS]
+        # Every argument takes eight bytes. A 32-bit one reads the low half of its slot.
+        self._arguments = np.array(arguments, np.int64)
+        self._addresses = self._arguments.ctypes.data + 8 * np.arange(len(arguments), dtype=np.int64)
+        self._pointer_slots = np.array(pointer_slots, np.int64)
+        self._buffers = self._arguments[self._pointer_slots]
+
+    def launch(self, pointers: np.ndarray, stream: int) -> None:
+        self._arguments[self._pointer_slots] = pointers[self._buffers]
+        base, handle = self._addresses.ctypes.data, driver.CUstream(stream)
+        for config, function, first in self._launches:
+            config.hStream = handle
+            checked(driver.cuLaunchKernelEx(config, function, base + 8 * first, 0))
+
+
+def place(byte_counts: list[int], uses: list[list[int]]) -> tuple[list[int], int]:
+    """Offsets in one arena, and its size. A buffer takes the first gap, and gives it up after its last use."""
+    last_use = {buffer: index for index, buffers in enumerate(uses) for buffer in buffers}
+    offsets, total = [0] * len(byte_counts), 0
+    live: dict[int, tuple[int, int]] = {}
+    for index, buffers in enumerate(uses):
+        for buffer in buffers:
+            if buffer not in live:
+                size, start = -(-byte_counts[buffer] // _ALIGNMENT) * _ALIGNMENT, 0
+                for begin, end in sorted(live.values()):
+                    if start + size <= begin:
+                        break
+                    start = end
+                offsets[buffer], live[buffer], total = start, (start, start + size), max(total, start + size)
+        live = {buffer: span for buffer, span in live.items() if last_use[buffer] > index}
+    return offsets, total

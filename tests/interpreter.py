@@ -1,0 +1,42 @@
+"""Runs the fused back end's kernels on the CPU, in Triton's interpreter."""
+
+import runpy
+
+import torch
+
+from kilnrt.backends.fused.kernels.tiles import Gpu
+from kilnrt.backends.fused.lowering import Lowering
+from kilnrt.core.sizes import evaluate
+from kilnrt.runtime.kernels import place
+
+_TYPES = {"*fp16": torch.half, "*fp32": torch.float, "*i32": torch.int32, "*i64": torch.int64, "*i1": torch.bool}
+
+
+class InterpretedStep:
+    """The real launches and memory plan, with tiles chosen at random, in memory that starts as NaN."""
+
+    def __init__(self, region, folder, chooser):
+        lowering = Lowering(region, Gpu(None, chooser.choice([2, 132]), 232448))
+        tiles = {family: chooser.choice(family.tiles) for family in lowering.families}
+        self.layout, self.constants = lowering.assemble(tiles, torch.device("cpu"))
+        self.kernels = []
+        for family, tile in tiles.items():
+            kernel = lowering.kernel(family, tile)
+            (path := folder / f"kernel{len(list(folder.iterdir()))}.py").write_text(kernel.source)
+            self.kernels.append((runpy.run_path(str(path))["kernel"], kernel.signature))
+
+    def run(self, inputs, sizes):
+        layout, named = self.layout, dict(zip(self.layout.dims, sizes, strict=True))
+        outputs = [torch.empty([evaluate(s, named) for s in b.shape], dtype=getattr(torch, b.dtype)) for b in layout.outputs]
+        buffers = [tensor.contiguous().reshape(-1).view(torch.uint8) for tensor in (*inputs, *outputs, *self.constants)]
+        for output in buffers[len(inputs) : len(inputs) + len(outputs)]:
+            output.fill_(255)
+        counts = [evaluate(count, named) for count in layout.temporaries]
+        offsets, total = place(counts, [[b - len(buffers) for b in launch.buffers if b >= len(buffers)] for launch in layout.launches])
+        arena = torch.full([total], 255, dtype=torch.uint8)
+        buffers += [arena[offset : offset + count] for offset, count in zip(offsets, counts, strict=True)]
+        for launch in layout.launches:
+            function, signature = self.kernels[launch.binary]
+            pointers = [buffers[number].view(_TYPES[kind]) for number, kind in zip(launch.buffers, signature, strict=False)]
+            function[(evaluate(launch.blocks, named),)](*pointers, *(evaluate(size, named) for size in launch.sizes))
+        return outputs
