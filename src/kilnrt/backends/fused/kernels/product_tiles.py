@@ -14,7 +14,8 @@ from kilnrt.backends.fused.views import usual_count
 SHAPES_TO_TIME = 6
 # What one multiprocessor does in a microsecond, and the fixed costs, as measured on Hopper.
 _BYTES, _OPERATIONS, _RESULTS = 50e3, 5.5e6, 12e3
-_STEP_US, _SPLIT_US, _BLOCK_US = 0.03, 1.3, 0.5
+_STEP_US, _SPLIT_US, _BLOCK_US = 0.03, 1.3, 1.5
+_RESIDENT_RESULTS = 2 * 128 * 128
 
 
 def candidates(schedule: Schedule, task: Task, gpu: Gpu) -> list[Tile]:
@@ -31,13 +32,17 @@ def candidates(schedule: Schedule, task: Task, gpu: Gpu) -> list[Tile]:
         loading = (rows + columns * halves) * depth * item / _BYTES
         multiplying = 2 * results * depth / _OPERATIONS * (1 if rows >= 64 else 2) * (item // 2) ** 2
         reducing = _SPLIT_US + (splits + 1) * results * 4 / _BYTES if splits > 1 else 0
-        each = max(loading, multiplying) + results / _RESULTS + depth / 128 * _STEP_US + _BLOCK_US + reducing
-        return ceil_div(blocks(*shape), gpu.processors) * each
+        waves = ceil_div(blocks(*shape), gpu.processors)
+        # Blocks that share a multiprocessor hide each other's start and epilogue.
+        together = min(waves, max(_RESIDENT_RESULTS // results, 1), 4)
+        fixed = results / _RESULTS + depth / 128 * _STEP_US + _BLOCK_US + reducing
+        return waves * (max(loading, multiplying) + fixed / together)
 
     shapes = [
         (rows, columns, splits)
         for rows, columns, splits in itertools.product((16, 32, 64, 128, 256), (16, 32, 48, 64, 96, 128, 192, 256), (1, 2, 3, 4, 6, 8))
         if rows <= max(power_of_two(height), 16)
+        and (rows <= 128 or product.is_linear or product.channels % 8 == 0)
         and narrowest <= pieces(columns)[-1][1]
         and columns <= max(power_of_two(product.width), narrowest)
         and rows * columns * halves * item <= 128 * 256 * 2
