@@ -1,5 +1,11 @@
+import os
+
 import pytest
 import torch
+
+# Triton reads this once, when it is imported. With a GPU, the compiled kernels are tested instead.
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"
 
 
 def pytest_collection_modifyitems(items):

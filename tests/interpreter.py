@@ -1,8 +1,10 @@
 """Runs the fused back end's kernels on the CPU, in Triton's interpreter."""
 
+import re
 import runpy
 
 import torch
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 from kilnrt.backends.fused.kernels.tiles import Gpu
 from kilnrt.backends.fused.lowering import Lowering
@@ -38,5 +40,12 @@ class InterpretedStep:
         for launch in layout.launches:
             function, signature = self.kernels[launch.binary]
             pointers = [buffers[number].view(_TYPES[kind]) for number, kind in zip(launch.buffers, signature, strict=False)]
-            function[(evaluate(launch.blocks, named),)](*pointers, *(evaluate(size, named) for size in launch.sizes))
+            matrices = [
+                TensorDescriptor.from_tensor(
+                    pointers[matrix.buffer].view(evaluate(matrix.rows, named), matrix.columns),
+                    list(map(int, re.findall(r"[\[,](\d+)", kind))),
+                )
+                for matrix, kind in zip(launch.matrices, signature[len(pointers) + len(launch.sizes) :], strict=True)
+            ]
+            function[(evaluate(launch.blocks, named),)](*pointers, *(evaluate(s, named) for s in launch.sizes), *matrices)
         return outputs

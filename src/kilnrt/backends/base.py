@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import math
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from torch.fx import Node
@@ -40,10 +41,16 @@ class Saved:
     weight: Callable[[str], torch.Tensor]
 
 
-class Backend(Protocol):
+class Backend(ABC):
+    def prepare(self, graph: Graph) -> None:  # noqa: B027
+        """Rewrite the plan's own copy of the graph into forms that suit this back end."""
+
+    @abstractmethod
     def refusal(self, graph: Graph, node: Node) -> str | None:
         """Why the back end cannot run a node, or `None` if it can."""
 
+    @abstractmethod
     def build(self, region: Region, target: Target) -> Step: ...
 
+    @abstractmethod
     def restore(self, saved: Saved, target: Target) -> Step: ...

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from kilnrt.backends.base import Saved, Target
+from kilnrt.backends.base import Backend, Saved, Target
 from kilnrt.core.signature import Sizes
 from kilnrt.ir import serialize
 from kilnrt.ir.graph import Graph
@@ -40,7 +40,7 @@ class TorchStep:
         return {"nodes": serialize.encode(self._module.graph.nodes, self._device), "on_host": self._on_host}, {}
 
 
-class TorchBackend:
+class TorchBackend(Backend):
     """Inductor's own artifacts are pickles, so a file holds its graph alone and loading compiles that."""
 
     def __init__(self, compiled: bool) -> None:

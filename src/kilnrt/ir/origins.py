@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import sysconfig
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path, PurePath
@@ -13,6 +14,7 @@ from torch.fx import Node
 
 _FRAME = re.compile(r'File "(.+?)", line (\d+)')
 _LIBRARIES = (f"{Path(torch.__file__).parent}/", f"{Path(__file__).parents[1]}/", "torch/", "<eval_with_key>")
+_STANDARD_LIBRARY = Path(sysconfig.get_path("stdlib"))
 
 
 @dataclass(frozen=True)
@@ -40,7 +42,7 @@ def where(node: Node) -> str:
 
 
 def is_users_file(path: str) -> bool:
-    return not path.startswith(_LIBRARIES)
+    return not path.startswith(_LIBRARIES) and Path(path).parent != _STANDARD_LIBRARY
 
 
 def read_origins(op: str, meta: Mapping[str, Any], prefix: str = "") -> tuple[Origin, ...]:

@@ -57,6 +57,8 @@ def partition(source: Graph, name: str, backend: Backend, options: Options) -> P
             return "torch_executed_ops names it"
         return _needs_host(graph, node) or backend.refusal(graph, node)
 
+    if not pinned.names:
+        backend.prepare(graph)
     decompose_refused(graph, lambda node: reason(node) is not None, pinned)
     nodes = list(filter(is_computed, graph.fx.nodes))
     reasons = {node: found for node in nodes if (found := reason(node))}

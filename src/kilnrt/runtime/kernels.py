@@ -24,9 +24,12 @@ _TRITON_EXTRA_ARGUMENTS = 2  # Two scratch pointers, which these kernels do not 
 
 @dataclass(eq=False)
 class Binary:
+    """`boxes` gives, for each matrix, the tile that one copy moves: rows, columns, element bytes and swizzle."""
+
     cubin: bytes
     shared_bytes: int
     threads: int
+    boxes: list[list[int]]
 
     @cached_property
     def function(self) -> Any:
@@ -39,10 +42,20 @@ class Binary:
 
 
 @dataclass(frozen=True)
+class Matrix:
+    """One of a kernel's buffers, by position, as Hopper's copy engine reads it."""
+
+    buffer: int
+    rows: size_math.Expr
+    columns: int
+
+
+@dataclass(frozen=True)
 class Launch:
     binary: int
     buffers: tuple[int, ...]
     sizes: tuple[size_math.Expr, ...]
+    matrices: tuple[Matrix, ...]
     blocks: size_math.Expr
 
 
@@ -83,7 +96,7 @@ class KernelStep:
         pass
 
     def saved(self) -> tuple[dict[str, Any], dict[str, Any]]:
-        settings = {"layout": msgspec.to_builtins(self.layout), "binaries": [(b.shared_bytes, b.threads) for b in self.binaries]}
+        settings = {"layout": msgspec.to_builtins(self.layout), "binaries": [(b.shared_bytes, b.threads, b.boxes) for b in self.binaries]}
         buffers = {f"cubin{number}": binary.cubin for number, binary in enumerate(self.binaries)}
         return settings, buffers | {f"constant{number}": self.arrays.to_bytes(c) for number, c in enumerate(self.constants)}
 
@@ -115,6 +128,8 @@ class _Plan:
         arguments: list[int] = []
         pointer_slots: list[int] = []
         self._launches = []
+        self._matrices: dict[int, tuple[int, list[int], list[int]]] = {}
+        self._maps: dict[int, tuple[int, Any]] = {}
         for launch in layout.launches:
             binary, config = step.binaries[launch.binary], driver.CUlaunchConfig()
             config.gridDimX, config.gridDimY, config.gridDimZ = size_math.evaluate(launch.blocks, named), 1, 1
@@ -124,7 +139,12 @@ class _Plan:
                 config.attrs, config.numAttrs = [attribute], 1
             self._launches.append((config, binary.function, len(arguments)))
             pointer_slots += range(len(arguments), len(arguments) + len(launch.buffers))
-            arguments += [*launch.buffers, *evaluated(launch.sizes), *[0] * _TRITON_EXTRA_ARGUMENTS]
+            arguments += [*launch.buffers, *evaluated(launch.sizes)]
+            for matrix, box in zip(launch.matrices, binary.boxes, strict=True):
+                shape = evaluated([matrix.rows, matrix.columns])
+                self._matrices[len(arguments)] = launch.buffers[matrix.buffer], shape, box
+                arguments += [0, *shape, matrix.columns, 1]  # Triton takes the tensor map, the shape and the strides.
+            arguments += [0] * _TRITON_EXTRA_ARGUMENTS
         # Every argument takes eight bytes. A 32-bit one reads the low half of its slot.
         self._arguments = np.array(arguments, np.int64)
         self._addresses = self._arguments.ctypes.data + 8 * np.arange(len(arguments), dtype=np.int64)
@@ -133,10 +153,35 @@ class _Plan:
 
     def launch(self, pointers: np.ndarray, stream: int) -> None:
         self._arguments[self._pointer_slots] = pointers[self._buffers]
+        for slot, (buffer, shape, box) in self._matrices.items():
+            if self._maps.get(slot, (None,))[0] != (pointer := int(pointers[buffer])):
+                self._maps[slot] = pointer, _tensor_map(pointer, shape, box)
+                self._addresses[slot] = self._maps[slot][1].getPtr()
         base, handle = self._addresses.ctypes.data, driver.CUstream(stream)
         for config, function, first in self._launches:
             config.hStream = handle
             checked(driver.cuLaunchKernelEx(config, function, base + 8 * first, 0))
+
+
+def _tensor_map(pointer: int, shape: list[int], box: list[int]) -> Any:
+    """The driver lists sizes from the innermost axis on."""
+    (rows, columns), (box_rows, box_columns, element_bytes, swizzle) = shape, box
+    types, wide, narrow = driver.CUtensorMapDataType, driver.cuuint64_t, driver.cuuint32_t
+    return checked(
+        driver.cuTensorMapEncodeTiled(
+            types.CU_TENSOR_MAP_DATA_TYPE_UINT16 if element_bytes == 2 else types.CU_TENSOR_MAP_DATA_TYPE_UINT32,
+            narrow(2),
+            pointer,
+            [wide(columns), wide(rows)],
+            [wide(columns * element_bytes)],
+            [narrow(box_columns), narrow(box_rows)],
+            [narrow(1), narrow(1)],
+            driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
+            driver.CUtensorMapSwizzle(swizzle),
+            driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+            driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
+        )
+    )
 
 
 def place(byte_counts: list[int], uses: list[list[int]]) -> tuple[list[int], int]:

@@ -7,10 +7,11 @@ from importlib.util import find_spec
 import torch
 from torch.fx import Node
 
-from kilnrt.backends.base import Saved, Target
+from kilnrt.backends.base import Backend, Saved, Target
 from kilnrt.backends.fused import support
 from kilnrt.backends.fused.kernels.tiles import Gpu
 from kilnrt.backends.fused.lowering import Lowering
+from kilnrt.backends.fused.packing import pack_narrow_convolutions
 from kilnrt.backends.fused.tuning import Tuner
 from kilnrt.core.errors import BuildError
 from kilnrt.ir.graph import Graph
@@ -20,7 +21,10 @@ from kilnrt.runtime.kernels import KernelStep
 _OLDEST_CAPABILITY = 80
 
 
-class FusedBackend:
+class FusedBackend(Backend):
+    def prepare(self, graph: Graph) -> None:
+        pack_narrow_convolutions(graph)
+
     def refusal(self, graph: Graph, node: Node) -> str | None:
         return support.refusal(graph, node)
 

@@ -46,7 +46,7 @@ def compile_all(
             worker.wait()
             return "Triton's compiler crashed"
         reply = json.loads(line)
-        return reply.get("error") or Binary(base64.b64decode(reply["cubin"]), reply["shared_bytes"], 32 * kernel.warps)
+        return reply.get("error") or Binary(base64.b64decode(reply["cubin"]), reply["shared_bytes"], 32 * kernel.warps, reply["boxes"])
 
     pool, results = ThreadPoolExecutor(max(count, 1)), []
     try:

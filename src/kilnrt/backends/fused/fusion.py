@@ -9,6 +9,7 @@ import torch
 from torch.fx import Node
 
 from kilnrt.backends.fused.elementwise import ELEMENTWISE
+from kilnrt.backends.fused.packing import PACKED
 from kilnrt.backends.fused.source import ceil_div, power_of_two, product
 from kilnrt.backends.fused.support import ATTENTION, GATHERS, JOINS, MEANS, NORMS, is_product, is_window
 from kilnrt.backends.fused.tasks import Buffer, Schedule, Stored, Sums, Task
@@ -105,6 +106,8 @@ class _Fusion:
             if is_op(node, ATTENTION):
                 long = usual_count(self.graph, self.graph.shape(node)[2:3]) > _MAX_INLINE_QUERIES
                 reads = node.args[1:3] if long else []
+            elif is_product(node) and node.all_input_nodes[0].meta.get(PACKED):
+                self.kept.add(node.all_input_nodes[0])
             elif is_product(node) or is_window(node) or is_op(node, *NORMS, *MEANS):
                 reads = node.args[:1]
             for base in map(self._base, reads):
@@ -165,7 +168,7 @@ class _Fusion:
         last = value(node).ndim - 1
         if node in self.result.stored:
             return self.result.stored[node].order[-1] if last >= 0 else last
-        if is_window(node):
+        if is_window(node) or node.meta.get(PACKED):
             return 1
         operands = [source for source in node.all_input_nodes if is_tensor(source) and not is_weight(source)]
         if is_op(node, aten.reshape.default, aten.permute.default) and operands and value(operands[0]).ndim:
@@ -188,7 +191,7 @@ class _Fusion:
         if task.sums is None:
             shape = self.graph.shape(task.root)
             width, rows = shape[task.axis], product(size for axis, size in enumerate(shape) if axis != task.axis)
-            narrowest = 64 if usual_count(self.graph, shape) >= _MANY_ELEMENTS else 16
+            narrowest = 64 if usual_count(self.graph, shape) >= _MANY_ELEMENTS else 32
             group = min(max(narrowest, power_of_two(ceil_div(width, 64))), 128)
             slots = ceil_div(width, group)
             task.sums = Sums(Buffer(torch.float32, product([rows, 2 * slots])), task.root, task.axis, group, slots)

@@ -69,7 +69,7 @@ class Lowering:
             outputs=tuple(Binding("", dtype_name(value(node).dtype), graph.shape(node)) for node in region.outputs),
             temporaries=tuple(("*", b.count, b.dtype.itemsize) for b in list(numbers)[len(borders) + len(constants) :]),
             launches=tuple(
-                Launch(positions[family], tuple(map(numbers.__getitem__, buffers)), kernel.sizes, kernel.blocks)
+                Launch(positions[family], tuple(map(numbers.__getitem__, buffers)), kernel.sizes, kernel.matrices, kernel.blocks)
                 for (family, _), kernel, buffers in zip(self._members, kernels, used, strict=True)
             ),
             overlap=(self.gpu.capability or 0) >= 90,

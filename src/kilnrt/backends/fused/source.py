@@ -16,6 +16,7 @@ from typing import Any
 import torch
 
 from kilnrt.core.sizes import Expr
+from kilnrt.runtime.kernels import Matrix
 
 # The tags that place a statement. The first one that it has decides.
 LATE, LOOP, DATA = "late", "loop", "data"
@@ -31,12 +32,13 @@ TYPES = {
 
 @dataclass(frozen=True)
 class Kernel:
-    """It takes a pointer for each of `buffers`, then an integer for each of `sizes`."""
+    """It takes a pointer for each of `buffers`, an integer for each of `sizes`, and then `matrices`."""
 
     source: str
     signature: tuple[str, ...]
     buffers: tuple[Any, ...]
     sizes: tuple[Expr, ...]
+    matrices: tuple[Matrix, ...]
     blocks: Expr
     warps: int
     stages: int
@@ -90,6 +92,7 @@ class Writer:
         self._statements: dict[tuple[str, frozenset[str]], Term] = {}
         self._pointers: dict[Any, tuple[str, torch.dtype]] = {}
         self._sizes: dict[Expr, Term] = {}
+        self._matrices: dict[tuple[Matrix, str], str] = {}
 
     def let(self, template: str, *operands: Any, tags: Iterable[str] = (), bounded: bool = True) -> Term:
         """Name an expression, once. Unless `bounded` is false, it is valid only where its operands are."""
@@ -104,13 +107,15 @@ class Writer:
         """A variable that the template itself defines."""
         return Term(self, name, frozenset(tags))
 
-    def rows(self, start: Index, count: int, limit: Index, *tags: str, tile: int | None = None) -> tuple[Term, Term]:
-        """Positions down a tile: held inside `limit` for reading, and bounded by it for writing."""
-        exact = self._bounded(self.let(f"{{}} + tl.arange(0, {count})[:, None]", start, tags=tags), tile or count, limit)
-        return self.let("tl.minimum({}, {})", exact, limit - 1, bounded=False) if exact.bounds else exact, exact
+    def rows(self, start: Index, count: int, limit: Index, *tags: str, tile: int | None = None) -> Term:
+        """Positions down a tile, bounded by `limit` unless whole tiles of `tile` positions reach it exactly.
+
+        They are masked and not clamped: many reads of the last row would queue at one slice of the L2 cache.
+        """
+        return self._bounded(self.let(f"{{}} + tl.arange(0, {count})[:, None]", start, tags=tags), tile or count, limit)
 
     def columns(self, start: Index, count: int, limit: Index, *tags: str, tile: int | None = None) -> Term:
-        """Positions across a tile. Holding them inside `limit` would hide that they are consecutive."""
+        """Positions across a tile."""
         positions = self.let(f"{{}} + tl.arange(0, {count})[None, :]", start, tags=(COLUMNS, *tags))
         return self._bounded(positions, tile or count, limit)
 
@@ -138,6 +143,15 @@ class Writer:
             return self.let("tl.load({}, {}, 0)", address, mask, tags=tags, bounded=False)
         return self.let("tl.load({})", address, tags=tags, bounded=False)
 
+    def load_tile(
+        self, buffer: Any, dtype: torch.dtype, shape: tuple[Expr, int], corner: tuple[Index, Index], tile: tuple[int, int]
+    ) -> Term:
+        """A tile of a plain matrix, through the copy engine. It is zero outside of the matrix."""
+        self.pointer(buffer, dtype)
+        key = Matrix(list(self._pointers).index(buffer), *shape), f"tensordesc<{TYPES[dtype][0]}[{tile[0]},{tile[1]}]>"
+        name = self._matrices.setdefault(key, f"matrix{len(self._matrices)}")
+        return self.let(f"{name}.load([{{}}, {{}}])", *corner, tags=[LOOP])
+
     def store(self, buffer: Any, dtype: torch.dtype, offset: Index, content: Term, guards: Iterable[Term]) -> None:
         address = self.address(buffer, dtype, offset)
         mask = self.mask((*address.bounds, *guards))
@@ -158,9 +172,12 @@ class Writer:
 
         body = re.sub(r"^( *)\{(\w+)\}$", indented, template.strip("\n"), flags=re.MULTILINE).format(**filled)
         names = [name for name, _ in self._pointers.values()] + [term.name for term in self._sizes.values()]
+        names += self._matrices.values()
         source = f"{_IMPORTS}\n\n@triton.jit\ndef kernel({', '.join(names)}):\n{textwrap.indent(body, '    ')}\n"
         signature = [f"*{TYPES[dtype][0]}" for _, dtype in self._pointers.values()] + ["i32"] * len(self._sizes)
-        return Kernel(source, tuple(signature), tuple(self._pointers), tuple(self._sizes), blocks, warps, stages)
+        signature += [kind for _, kind in self._matrices]
+        matrices = tuple(matrix for matrix, _ in self._matrices)
+        return Kernel(source, tuple(signature), tuple(self._pointers), tuple(self._sizes), matrices, blocks, warps, stages)
 
     @property
     def overlaps(self) -> bool:

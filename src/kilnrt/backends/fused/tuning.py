@@ -8,7 +8,7 @@ import itertools
 import json
 import logging
 import time
-from dataclasses import astuple
+from dataclasses import astuple, replace
 from importlib.metadata import version
 from pathlib import Path
 
@@ -62,8 +62,15 @@ class Tuner:
         """The tiles that compile and fit the GPU."""
         lowering, gpu = self._lowering, self._lowering.gpu
         pairs = [(family, tile) for family, tiles in wanted.items() for tile in tiles]
-        with self._target.events.stage("compile kernels", len(pairs)) as advance:
-            results = dict(zip(pairs, compile_all([lowering.kernel(*pair) for pair in pairs], gpu.capability or 0, advance), strict=True))
+        distinct = list(dict.fromkeys((family, replace(tile, alone=False)) for family, tile in pairs))
+        with self._target.events.stage("compile kernels", len(distinct)) as advance:
+            kernels = [lowering.kernel(*pair) for pair in distinct]
+            results = dict(zip(distinct, compile_all(kernels, gpu.capability or 0, advance), strict=True))
+        for family, tile in pairs:
+            binary = results[family, replace(tile, alone=False)]
+            if tile.alone and isinstance(binary, Binary):
+                binary = replace(binary, shared_bytes=max(binary.shared_bytes, gpu.shared_bytes // 2 + 1024))
+            results[family, tile] = binary
         self._binaries = {pair: b for pair, b in results.items() if isinstance(b, Binary) and b.shared_bytes <= gpu.shared_bytes}
         usable = {family: [tile for tile in tiles if (family, tile) in self._binaries] for family, tiles in wanted.items()}
         for family, tiles in usable.items():

@@ -21,7 +21,9 @@ def compile_kernel(folder: Path, source: str, signature: list[str], warps: int, 
     aligned = {(index,): [["tt.divisibility", 16]] for index, kind in enumerate(signature) if kind.startswith("*")}
     described = ASTSource(kernel, dict(zip(kernel.arg_names, signature, strict=True)), attrs=aligned)
     compiled = triton.compile(described, GPUTarget("cuda", capability, 32), {"num_warps": warps, "num_stages": stages})
-    return {"cubin": base64.b64encode(compiled.asm["cubin"]).decode(), "shared_bytes": compiled.metadata.shared}
+    cubin, described = base64.b64encode(compiled.asm["cubin"]).decode(), compiled.metadata.tensordesc_meta or ()
+    boxes = [(*box["block_size"], box["elem_size"], box["swizzle"]) for box in described]
+    return {"cubin": cubin, "shared_bytes": compiled.metadata.shared, "boxes": boxes}
 
 
 def main() -> None:

@@ -7,7 +7,7 @@ from typing import Any
 import msgspec
 from torch.fx import Node
 
-from kilnrt.backends.base import Saved, Target
+from kilnrt.backends.base import Backend, Saved, Target
 from kilnrt.backends.tensorrt import converters as converters
 from kilnrt.backends.tensorrt.builder import build_plan
 from kilnrt.backends.tensorrt.progress import interruptible
@@ -19,7 +19,7 @@ from kilnrt.runtime.engine import EngineLayout, EngineStep
 from kilnrt.runtime.tensorrt_library import find_library
 
 
-class TensorRTBackend:
+class TensorRTBackend(Backend):
     def __init__(self, options: TensorRTOptions) -> None:
         self.options, self.library = options, find_library(options.library)
 

@@ -43,9 +43,9 @@ def candidates(schedule: Schedule, task: Task, gpu: Gpu) -> list[Tile]:
     keys = power_of_two(max(usual_count(graph, graph.shape(key)[2:3]), 16))
     most = 32768 // (power_of_two(shape[3]) * value(task.node).element_size())
     if usual_count(graph, shape[:3]) <= 64 * gpu.processors:
-        settings = [(32, 128, 4, 2), (16, 256, 4, 1), (64, 256, 4, 1), (16, 128, 2, 2), (64, 128, 4, 2), (32, 64, 4, 4), (32, 256, 4, 1)]
+        settings = [(32, 256, 4, 2), (16, 256, 4, 2), (64, 256, 4, 2), (16, 256, 2, 2), (32, 256, 8, 2)]
     else:
-        settings = [(64, 64, 4, 2), (128, 64, 8, 2), (64, 128, 4, 2), (128, 128, 8, 1), (64, 32, 4, 3), (128, 32, 4, 3), (128, 64, 4, 2)]
+        settings = [(64, 64, 4, 2), (64, 32, 4, 3), (128, 32, 4, 3), (128, 128, 8, 2), (64, 64, 4, 3), (64, 128, 4, 2)]
     tiles = (Tile(rows, min(columns, keys, most), 0, warps, stages) for rows, columns, warps, stages in settings)
     return list(dict.fromkeys(tiles))
 
@@ -58,9 +58,9 @@ def generate(schedule: Schedule, task: Task, tile: Tile, gpu: Gpu) -> Kernel:
     keys, value_width = writer.size(graph.shape(key)[2]), graph.shape(task.node)[3]
     down = ceil_div(queries, tile.rows)
     sample, head, part = values.split(writer.given("tl.program_id(0)"), [batch, heads, down])
-    row, exact_row = writer.rows(part * tile.rows, tile.rows, writer.size(queries))
+    row = writer.rows(part * tile.rows, tile.rows, writer.size(queries))
     start = writer.given("start", LOOP)
-    key_row, _ = writer.rows(start, tile.columns, keys)
+    key_row = writer.rows(start, tile.columns, keys)
     key_column = writer.columns(start, tile.columns, keys)
 
     def operand(node: Any, position: Any, count: int) -> Any:
@@ -70,9 +70,9 @@ def generate(schedule: Schedule, task: Task, tile: Tile, gpu: Gpu) -> Kernel:
         term = values.narrow(node, [sample, shared_head, position, writer.columns(0, padded, size)])
         return let(f"tl.broadcast_to({{}}, ({count}, {padded}))", term)
 
-    precision, scale = dot_precision(graph, task.node), width**-0.5 if given["scale"] is None else given["scale"]
+    precision, scale = dot_precision(task.node), width**-0.5 if given["scale"] is None else given["scale"]
     scores = let(f"tl.dot({{}}, tl.trans({{}}){precision})", operand(query, row, tile.rows), operand(key, key_row, tile.columns))
-    visible = list(key_column.bounds) + [let("{} >= {}", exact_row, key_column)] * given["is_causal"]
+    visible = list(key_column.bounds) + [let("{} >= {}", row, key_column)] * given["is_causal"]
     seen = mask and values.at(mask, values.broadcast([sample, head, row, key_column], mask))
     if mask and value(mask).dtype == torch.bool:
         visible.append(seen)
@@ -83,7 +83,7 @@ def generate(schedule: Schedule, task: Task, tile: Tile, gpu: Gpu) -> Kernel:
         scores = let("tl.where({}, {}, {})", writer.mask(visible), scores, -math.inf)
     padded = max(power_of_two(value_width), 16)
     column = writer.columns(0, padded, value_width)
-    write(values, writer.given("attended", LATE), [sample, head, row, column], exact_row, column, 0, padded)
+    write(values, writer.given("attended", LATE), [sample, head, row, column], row, column, 0, padded)
     one_step = isinstance(keys, int) and keys <= tile.columns
     end = let("tl.minimum({}, {})", keys, (part + 1) * tile.rows) if given["is_causal"] and not one_step and part else keys
     return writer.finish(

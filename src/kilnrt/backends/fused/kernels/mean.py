@@ -35,8 +35,8 @@ def generate(schedule: Schedule, task: Task, tile: Tile, gpu: Gpu) -> Kernel:
     values, (batch, channels, *image) = Values(schedule, task, writer), schedule.graph.shape(source)
     across, block, positions = ceil_div(channels, tile.columns), writer.given("tl.program_id(0)"), writer.size(product(image))
     column = writer.columns(block % across * tile.columns, tile.columns, channels)
-    row, exact = writer.rows(writer.given("start", LOOP), tile.rows, positions)
-    term = values.at(source, [block // across, column, *values.split(row, image)], exact.bounds)
+    row = writer.rows(writer.given("start", LOOP), tile.rows, positions)
+    term = values.at(source, [block // across, column, *values.split(row, image)], row.bounds)
     index = [block // across, column, 0, 0][: len(schedule.graph.shape(task.root))]
     write(values, writer.given("mean", LATE), index, block, column, 0, tile.columns)
     fields = {"rows": tile.rows, "columns": tile.columns, "positions": positions, "term": term}

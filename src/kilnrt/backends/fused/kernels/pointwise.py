@@ -32,10 +32,10 @@ def generate(schedule: Schedule, task: Task, tile: Tile, gpu: Gpu) -> Kernel:
     width = shape.pop(task.axis) if shape else 1
     across, block = ceil_div(width, tile.columns), writer.given("tl.program_id(0)")
     start = block % writer.size(across) * tile.columns
-    row, exact = writer.rows(block // writer.size(across) * tile.rows, tile.rows, writer.size(product(shape)))
+    row = writer.rows(block // writer.size(across) * tile.rows, tile.rows, writer.size(product(shape)))
     column = writer.columns(start, tile.columns, writer.size(width))
     index = values.split(row, shape)
     if task.axis >= 0:
         index.insert(task.axis, column)
-    write(values, values.at(task.root, index), index, exact, column, start, tile.columns)
+    write(values, values.at(task.root, index), index, row, column, start, tile.columns)
     return writer.finish(_TEMPLATE, product([ceil_div(product(shape), tile.rows), across]), tile.warps, 1)

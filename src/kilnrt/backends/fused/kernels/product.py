@@ -7,7 +7,7 @@ linear layer costs no pass of its own: its gain is folded into the weights, and 
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -20,7 +20,6 @@ from kilnrt.backends.fused.support import NORMS
 from kilnrt.backends.fused.tasks import Buffer, Schedule, Task
 from kilnrt.backends.fused.values import Values
 from kilnrt.backends.fused.views import VIEWS
-from kilnrt.ir.graph import Graph
 from kilnrt.ir.nodes import allows_tf32, arguments, aten, is_op, value
 
 _TEMPLATE = """
@@ -55,7 +54,7 @@ _EARLY_ELEMENTS = 32
 _WEIGHT_ALIGNMENT = 16
 
 
-def dot_precision(graph: Graph, node: Node) -> str:
+def dot_precision(node: Node) -> str:
     if value(node).dtype != torch.float32:
         return ""
     return f', input_precision="{"tf32" if allows_tf32([node]) else "tf32x3"}"'
@@ -81,6 +80,29 @@ class Product:
         # The sum runs along the input's memory: channels first, or for a plain NCHW image the window's rows.
         stored = schedule.stored.get(self.source)
         self.channels_inner = stored is None or stored.order[-1] == 1 or math.prod(self.window) == 1
+
+    def plain_input(self) -> Buffer | None:
+        """The buffer that the input is, if it lies in memory as one matrix of aligned rows."""
+        settings = self.node.args[3:5]
+        pointwise = self.is_linear or (math.prod((*self.window, *settings[0])) == 1 and not any(settings[1]))
+        if not pointwise or self.depth * self.dtype.itemsize % 16:
+            return None
+        node, rank = self.source, value(self.source).ndim
+        order = list(range(rank)) if self.is_linear else [0, *range(2, rank), 1]
+
+        def matches(other: Iterable[int]) -> bool:
+            shape = self.graph.shape(node)
+            return [axis for axis in order if shape[axis] != 1] == [axis for axis in other if shape[axis] != 1]
+
+        while node not in self.schedule.stored:
+            if is_op(node, aten.permute.default):
+                order = [node.args[1][axis] for axis in order]
+            elif is_op(node, aten.reshape.default) and matches(range(len(order))):
+                order = list(range(value(node.args[0]).ndim))
+            elif node is not self.norm:
+                return None
+            node = node.args[0]
+        return self.schedule.stored[node].buffer if matches(self.schedule.stored[node].order) else None
 
     def weights(self) -> Buffer:
         def make() -> torch.Tensor:
@@ -139,20 +161,19 @@ class _Generator:
 
     def kernel(self) -> Kernel:
         tile, writer = self.tile, self.writer
-        if writer.overlaps and tile.stages:
+        if writer.overlaps:
             self._prefetch()
-        steps: Sequence[Index] = [writer.given("step", LOOP)] if tile.stages else range(self.steps)
         fields = {
             "zeros": "\n".join(f"{name} = tl.zeros(({tile.rows}, {w}), tl.float32)" for name, _, _, w in self.accumulators),
-            "steps": self.steps if tile.stages else 1,
-            "dots": "\n".join(line for step in steps for line in self._dots(step)),
+            "steps": self.steps,
+            "dots": "\n".join(self._dots()),
         }
         for start, width in pieces(tile.columns):
             self._epilogue(start, width)
         template = _TEMPLATE if tile.splits == 1 else _SPLIT_TEMPLATE
         fields |= {} if tile.splits == 1 else self._reduction()
         blocks = product([self.down, self.across, tile.splits])
-        return writer.finish(template, blocks, tile.warps, max(tile.stages, 1), **fields)
+        return writer.finish(template, blocks, tile.warps, tile.stages, **fields)
 
     def _prefetch(self) -> None:
         """Pulls the weights into L2 while the previous kernel runs. Blocks that share them share the work."""
@@ -165,44 +186,53 @@ class _Generator:
             offset = let(f"tl.minimum((tl.program_id(0) * {count} + tl.arange(0, {count})) * {line}, {total - 1})")
             let(_PREFETCH, let(f"{self.writer.pointer(shape.weights(), shape.dtype)} + {{}}", offset))
 
-    def _dots(self, step: Index) -> list[str]:
+    def _dots(self) -> list[str]:
         tile, shape, writer = self.tile, self.product, self.writer
-        start, reach = (self.split * self.steps + step) * tile.depth, tile.depth * tile.splits * self.steps
-        left = writer.let(f"tl.broadcast_to({{}}, ({tile.rows}, {tile.depth}))", self._left(start, reach))
-        along = writer.columns(start, tile.depth, shape.padded_depth, tile=reach)
+        step, reach = self.split * self.steps + writer.given("step", LOOP), tile.depth * tile.splits * self.steps
+        start, dtype, weights = step * tile.depth, shape.dtype, shape.weights()
+        if tile.bulk and (matrix := shape.plain_input()):
+            left = writer.load_tile(matrix, dtype, (self.row_count, shape.depth), (self.first_row, start), (tile.rows, tile.depth))
+        else:
+            left = writer.let(f"tl.broadcast_to({{}}, ({tile.rows}, {tile.depth}))", self._left(step, reach))
         lines = []
         for name, half, first, width in self.accumulators:
-            row, _ = writer.rows(self.first_column + first, width, shape.width, tile=tile.columns)
-            right = writer.load(shape.weights(), shape.dtype, (row + half * shape.width) * shape.padded_depth + along, ())
-            lines.append(f"{name} = tl.dot({left}, tl.trans({right}), {name}{dot_precision(shape.graph, shape.node)})")
+            top = self.first_column + first
+            if tile.bulk:
+                size = len(value(shape.weight)), shape.padded_depth
+                right = writer.load_tile(weights, dtype, size, (top + half * shape.width, start), (width, tile.depth))
+            else:
+                row = writer.rows(top, width, shape.width, tile=tile.columns) + half * shape.width
+                along = writer.columns(start, tile.depth, shape.padded_depth, tile=reach)
+                right = writer.load(weights, dtype, row * shape.padded_depth + along, ())
+            lines.append(f"{name} = tl.dot({left}, tl.trans({right}), {name}{dot_precision(shape.node)})")
         return lines
 
-    def _left(self, start: Index, reach: int) -> Term:
-        """The tile of the input for the part of the sum that begins at `start`."""
+    def _left(self, step: Index, reach: int) -> Term:
+        """The tile of the input for one step of the sum."""
         shape, values, writer, depth = self.product, self.values, self.writer, self.tile.depth
-        index = values.split(self._rows()[0], shape.row_shape)
-        along = writer.columns(start, depth, shape.depth, tile=reach)
+        index = values.split(self._rows(), shape.row_shape)
+        along = writer.columns(step * depth, depth, shape.depth, tile=reach)
         if shape.is_linear:
             node, index = values.through_views(shape.source, [*index, along])  # type: ignore[assignment]
             return values.narrow(node.args[0] if shape.norm else node, index, along.bounds)
         if not shape.channels_inner:
             channel, *taps = values.split(along, [shape.channels, *shape.window])
         elif shape.channels % depth == 0:  # A step stays within one tap, which saves a division for each element.
-            *taps, part = values.split(start // depth, [*shape.window, shape.channels // depth])
+            *taps, part = values.split(step, [*shape.window, shape.channels // depth])
             channel = writer.columns(part * depth, depth, depth)  # As a multiple, which lets Triton load vectors.
         else:
             *taps, channel = values.split(along, [*shape.window, shape.channels])
         position, inside = values.tap(shape.node, [index[0], 0, *index[1:]], taps)
         return values.narrow(shape.source, [index[0], channel, *position], inside + along.bounds)
 
-    def _rows(self, *tags: str) -> tuple[Term, Term]:
+    def _rows(self, *tags: str) -> Term:
         return self.writer.rows(self.first_row, self.tile.rows, self.writer.size(self.row_count), *tags)
 
     def _epilogue(self, first: int, width: int) -> None:
         task, tile, shape, values, writer = self.task, self.tile, self.product, self.values, self.writer
         results = tile.rows * tile.columns * len(task.accumulators) // (32 * tile.warps)
         tags = () if results <= _EARLY_ELEMENTS else (LATE,)
-        row, exact = self._rows(*tags)
+        row = self._rows(*tags)
         column = writer.columns(self.first_column + first, width, shape.width, *tags, tile=tile.columns)
         index = values.split(row, shape.row_shape)
         index.insert(len(index) if shape.is_linear else 1, column)
@@ -220,7 +250,7 @@ class _Generator:
                 known[node], index = known[node.all_input_nodes[0]], values.out_of(node, index)
             else:
                 known[node] = values.compute(node, lambda n, at=index: known.get(n) or values.at(n, values.broadcast(at, n)))  # type: ignore[misc]
-        write(values, known[task.root], index, exact, column, self.first_column + first, width)
+        write(values, known[task.root], index, row, column, self.first_column + first, width)
 
     def _reduction(self) -> dict[str, Any]:
         tile, writer = self.tile, self.writer

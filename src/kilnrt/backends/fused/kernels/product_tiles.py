@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterator
+from dataclasses import replace
 
 from kilnrt.backends.fused.kernels.product import Product, pieces
 from kilnrt.backends.fused.kernels.tiles import Gpu, Tile
@@ -11,11 +12,12 @@ from kilnrt.backends.fused.source import ceil_div, power_of_two
 from kilnrt.backends.fused.tasks import Schedule, Task
 from kilnrt.backends.fused.views import usual_count
 
-SHAPES_TO_TIME = 6
+SHAPES_TO_TIME = 5
 # What one multiprocessor does in a microsecond, and the fixed costs, as measured on Hopper.
 _BYTES, _OPERATIONS, _RESULTS = 50e3, 5.5e6, 12e3
 _STEP_US, _SPLIT_US, _BLOCK_US = 0.03, 1.3, 1.5
 _RESIDENT_RESULTS = 2 * 128 * 128
+_RESERVED_BYTES = 4096
 
 
 def candidates(schedule: Schedule, task: Task, gpu: Gpu) -> list[Tile]:
@@ -30,7 +32,7 @@ def candidates(schedule: Schedule, task: Task, gpu: Gpu) -> list[Tile]:
         rows, columns, splits = shape
         depth, results = product.depth / splits, rows * columns * halves
         loading = (rows + columns * halves) * depth * item / _BYTES
-        multiplying = 2 * results * depth / _OPERATIONS * (1 if rows >= 64 else 2) * (item // 2) ** 2
+        multiplying = 2 * results * depth / _OPERATIONS * (1 if rows >= 64 else 2) * (1.2 if columns % 3 == 0 else 1) * (item // 2) ** 2
         reducing = _SPLIT_US + (splits + 1) * results * 4 / _BYTES if splits > 1 else 0
         waves = ceil_div(blocks(*shape), gpu.processors)
         # Blocks that share a multiprocessor hide each other's start and epilogue.
@@ -43,6 +45,7 @@ def candidates(schedule: Schedule, task: Task, gpu: Gpu) -> list[Tile]:
         for rows, columns, splits in itertools.product((16, 32, 64, 128, 256), (16, 32, 48, 64, 96, 128, 192, 256), (1, 2, 3, 4, 6, 8))
         if rows <= max(power_of_two(height), 16)
         and (rows <= 128 or product.is_linear or product.channels % 8 == 0)
+        and (columns % 3 or product.width % columns == 0)
         and narrowest <= pieces(columns)[-1][1]
         and columns <= max(power_of_two(product.width), narrowest)
         and rows * columns * halves * item <= 128 * 256 * 2
@@ -57,28 +60,28 @@ def candidates(schedule: Schedule, task: Task, gpu: Gpu) -> list[Tile]:
 
 
 def _pipelines(product: Product, halves: int, rows: int, columns: int, splits: int, blocks: int, gpu: Gpu) -> Iterator[Tile]:
-    """Ways to run one shape of tile: a deep pipeline, and either an unrolled or a lighter one."""
+    """Ways to run one shape of tile."""
     part, results = ceil_div(product.depth, splits), rows * columns * halves
     step_bytes = (rows + columns * halves) * product.dtype.itemsize
-    warps = 8 if results > 128 * 128 or (results == 128 * 128 and rows > 128) else 4
+    has_engine = gpu.capability is None or gpu.capability >= 90
 
-    def depth_up_to(limit: int) -> int:
-        steps = [step for step in (256, 128, 64, 32, 16) if step <= max(limit, 16)]
-        even = (step for step in steps if part % step == 0 and (not product.window or product.channels % step == 0))
-        return next((step for step in even if step >= min(steps[0], 32)), min(steps[0], power_of_two(max(part, 16)), 64))
+    def pipelined(deepest: int, room: float, warps: int, bulk: bool) -> Tile:
+        steps = [step for step in (256, 128, 64, 32, 16) if step <= max(deepest, 16)]
+        even = (step for step in steps if part % step == 0 and step >= min(steps[0], 32 if part < 128 else 64))
+        depth = next(even, min(steps[0], power_of_two(max(part, 16)), 64))
+        stages = min(int(room) // (step_bytes * depth), ceil_div(part, depth) + 1, 8)
+        return Tile(rows, columns, depth, warps, max(stages, 2), splits, bulk and has_engine)
 
-    def pipelined(depth: int, room: float, warps: int) -> Tile:
-        stages = min(int(room) // (step_bytes * depth), ceil_div(part, depth) + 1, 6)
-        return Tile(rows, columns, depth, warps, max(stages, 2), splits)
-
-    if blocks <= 2 * gpu.processors and results <= 64 * 128:
-        # Half of the shared memory stays free, so that the next kernel can start beside this one.
-        depth = depth_up_to(gpu.shared_bytes // 2 // 3 // step_bytes)
-        yield pipelined(depth, gpu.shared_bytes / 2, warps)
-        yield pipelined(depth_up_to(gpu.shared_bytes // 4 // step_bytes), gpu.shared_bytes * 0.9, warps)
-        if step_bytes * part <= gpu.shared_bytes * (0.85 if rows >= 64 else 0.2):  # Small tiles use registers.
-            yield Tile(rows, columns, depth_up_to(256), 8 if step_bytes * part > 65536 else 4, 0, splits)
+    room = gpu.shared_bytes - _RESERVED_BYTES
+    if blocks <= 1.5 * gpu.processors and results <= 64 * 128:
+        # Latency rules here, so as much of the sum as fits is in flight at once.
+        for bulk in (True, False)[: 2 if product.plain_input() else 1]:
+            tile = pipelined(room // 3 // step_bytes, room, 4, bulk and bool(product.plain_input()))
+            yield tile
+            if blocks <= gpu.processors and has_engine and (tile.stages - 1) * tile.depth * step_bytes < room / 2:
+                yield replace(tile, alone=True)
     else:
-        depth = depth_up_to(128 // product.dtype.itemsize)
-        yield pipelined(depth, min(gpu.shared_bytes * (0.9 if warps == 8 else 0.48), 4 * step_bytes * depth), warps)
-        yield pipelined(depth, min(gpu.shared_bytes, 3 * step_bytes * depth), 8 if results >= 128 * 64 else 4)
+        deepest, large = 128 // product.dtype.itemsize, results > 128 * 128
+        shared = room if (large and rows > 64) or blocks <= gpu.processors else room / 2
+        yield pipelined(deepest, min(shared, 5 * step_bytes * deepest), 8 if large and rows > 64 else 4, True)
+        yield pipelined(deepest, min(room, 3 * step_bytes * deepest), 8 if rows >= 128 else 4, results == 128 * 128 and bool(product.plain_input()))

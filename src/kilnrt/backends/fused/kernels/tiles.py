@@ -25,7 +25,8 @@ class Gpu:
 class Tile:
     """`depth` is the step along a product's sum, and `splits` shares that sum among blocks.
 
-    With no `stages` the loop is unrolled, and all weights are read before the previous kernel ends.
+    `bulk` reads through Hopper's copy engine. `alone` asks for over half of the shared memory: blocks that
+    start early would otherwise crowd onto the multiprocessors that the previous kernel left idle.
     """
 
     rows: int
@@ -34,6 +35,8 @@ class Tile:
     warps: int = 4
     stages: int = 1
     splits: int = 1
+    bulk: bool = False
+    alone: bool = False
 
 
 def write(values: Values, result: Term, index: Sequence[Index], rows: Term, columns: Term, start: Index, width: int) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -25,15 +26,17 @@ def _standardized(net: Network, x: Value, axes: Sequence[int], epsilon: float, c
     return wide / net.unary("SQRT", net.reduce("AVG", wide * wide, axes, True) + epsilon)
 
 
-@converter(aten.layer_norm.default)
-def layer_norm(net: Network, x: Value, shape: Any, gain: Any, bias: Any, epsilon: float, *_: Any) -> Value:
+def _layer_norm(kind: str, net: Network, x: Value, shape: Any, gain: Any, bias: Any, epsilon: float, *_: Any) -> Value:
     axes = range(-len(shape), 0)
     if not all(isinstance(size, int) for size in shape):
         return _affine(_standardized(net, x, axes, epsilon), gain, bias)
     gain = net.constant(torch.ones(shape)) if gain is None else gain
     bias = net.constant(torch.zeros(shape)) if bias is None else bias
-    kind = "normalization_v2" if hasattr(net.raw, "add_normalization_v2") else "normalization"
     return net.apply(kind, *net.aligned(x, gain, bias, dtype=x.dtype), net.axes(x, axes), epsilon=epsilon)
+
+
+converter(aten.layer_norm.default)(partial(_layer_norm, "normalization"))
+converter(aten.layer_norm.default, since={"tensorrt": (10, 15)})(partial(_layer_norm, "normalization_v2"))
 
 
 @converter(aten.rms_norm.default)

@@ -9,7 +9,7 @@ import torch
 from torch.fx import Node
 
 from kilnrt.backends.tensorrt.converters.normalization import softmax
-from kilnrt.backends.tensorrt.network import HALF_TYPES, Network
+from kilnrt.backends.tensorrt.network import Network
 from kilnrt.backends.tensorrt.registry import converter
 from kilnrt.backends.tensorrt.value import Value
 from kilnrt.ir.nodes import aten, value
@@ -52,7 +52,7 @@ def attention(
     net: Network, query: Value, key: Value, values: Value, mask: Value | None, _: float, causal: bool,
     scale: float | None = None, enable_gqa: bool = False,
 ) -> Value:  # fmt: skip
-    """Spelled out in the form that TensorRT fuses."""
+    """Spelled out in the form that TensorRT fuses. Its attention layer measured no faster, and can crash the builder."""
     if enable_gqa:
         key, values = (_repeat_heads(net, x, query.static_shape[-3]) for x in (key, values))
     scores = net.matmul(_scaled(query, scale), key, transpose_b=True)
@@ -62,25 +62,6 @@ def attention(
     if mask is not None:
         scores = scores + _additive(net, mask, query.dtype)[0]
     return _zero_blind_rows(net, net.matmul(softmax(net, scores, -1), values), mask)
-
-
-def _fusable(node: Node) -> str | None:
-    query, key, values = map(value, node.args[:3])
-    plain = query.ndim == key.ndim == values.ndim == 4 and query.dtype in HALF_TYPES
-    both_masks = node.args[3] is not None and node.args[5]
-    return _fixed_heads(node) or (None if plain and not both_masks else "it is no plain half-precision attention")
-
-
-@converter(aten.scaled_dot_product_attention.default, check=_fusable, since={"tensorrt": (10, 14)})
-def fused_attention(
-    net: Network, query: Value, key: Value, values: Value, mask: Value | None, _: float, causal: bool,
-    scale: float | None = None, enable_gqa: bool = False,
-) -> Value:  # fmt: skip
-    normalization = net.trt.AttentionNormalizationOp.SOFTMAX
-    layer = net.layer("attention", _scaled(query, scale), key, values, normalization, causal, decomposable=True)
-    if mask is not None:
-        layer.mask = net.with_rank(_additive(net, mask, query.dtype)[0], 4).tensor
-    return _zero_blind_rows(net, net.output(layer, query.dtype), mask)
 
 
 def _scaled(query: Value, scale: float | None) -> Value:
