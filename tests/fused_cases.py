@@ -83,7 +83,7 @@ def mobile(draw):
         hidden = F.hardswish(depthwise(F.pad(F.relu6(expand(x)), (0, 2, 1, 1))))
         gate = F.hardsigmoid(excite(F.silu(squeeze(hidden.mean((2, 3), keepdim=True)))))
         x = x + project(hidden * gate)
-        return line(x.flatten(2))
+        return line(F.pad(x.flatten(2), (2, 0)))
 
     layers = {
         "expand": nn.Conv2d(8, width, 1), "depthwise": nn.Conv2d(width, width, 3, groups=width),
@@ -102,6 +102,7 @@ def elementwise(draw):
             F.leaky_relu(x, 0.2) + F.hardtanh(x) + x.clamp(min=-0.3) + F.gelu(x, approximate="tanh") + x * x.shape[0],
             torch.where((x > y) & ~(x <= -1) | (rounded == 1), x, y).masked_fill(y >= 1, -2),
             (rounded != 0) & (rounded < 2), rounded * 3 + 1, torch.cat([x[:, 1::2], y, x[:, -1:]], 1), x[0, 0, 0] * 2,
+            x.clamp(-positive, positive), torch.where((1 / x.relu()).isinf().any(), 2, 3) + (x > 9).any(),
         )  # fmt: skip
 
     width = draw(1, 70)

@@ -20,7 +20,9 @@ class InterpretedStep:
     def __init__(self, region, folder, chooser):
         lowering = Lowering(region, Gpu(None, chooser.choice([2, 132]), 232448))
         tiles = {family: chooser.choice(family.tiles) for family in lowering.families}
-        self.layout, self.constants = lowering.assemble(tiles, torch.device("cpu"))
+        packed = lowering.pack_constants(torch.device("cpu"))
+        self.layout = lowering.assemble(tiles)
+        self.constants = packed.tensor_split(self.layout.constants[1:])
         self.kernels = []
         for family, tile in tiles.items():
             kernel = lowering.kernel(family, tile)
@@ -42,10 +44,10 @@ class InterpretedStep:
             pointers = [buffers[number].view(_TYPES[kind]) for number, kind in zip(launch.buffers, signature, strict=False)]
             matrices = [
                 TensorDescriptor.from_tensor(
-                    pointers[matrix.buffer].view(evaluate(matrix.rows, named), matrix.columns),
+                    pointers[matrix.buffer].as_strided((evaluate(matrix.rows, named), matrix.columns), (matrix.columns, 1)),
                     list(map(int, re.findall(r"[\[,](\d+)", kind))),
                 )
-                for matrix, kind in zip(launch.matrices, signature[len(pointers) + len(launch.sizes) :], strict=True)
+                for matrix, kind in zip(launch.matrices, signature[len(pointers) + 2 + len(launch.sizes) :], strict=True)
             ]
-            function[(evaluate(launch.blocks, named),)](*pointers, *(evaluate(s, named) for s in launch.sizes), *matrices)
+            function[(evaluate(launch.blocks, named),)](*pointers, arena, 0, *(evaluate(s, named) for s in launch.sizes), *matrices)
         return outputs

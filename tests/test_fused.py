@@ -77,7 +77,7 @@ def test_on_the_gpu(name, seed, dtype, monkeypatch):
     monkeypatch.setattr(Tuner, "_recall", lambda _, family: chooser.choice(family.tiles))
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
     batch = BATCH if seed % 2 else 1 + seed * 8
-    described = [kilnrt.Input((batch, *shape)) for shape in shapes]
+    described = [kilnrt.Input((batch, *shape), dtype) for shape in shapes]
     fast = kilnrt.compile(copy.deepcopy(model.cuda()).to(dtype), described, backends=["fused"])
     assert backends_of(fast.report) == ["fused"]
     for count in (1, 5, 3) if seed % 2 else [batch]:

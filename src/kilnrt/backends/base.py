@@ -21,7 +21,7 @@ from kilnrt.runtime.program import Step
 
 
 class Target:
-    """Where one plan is built. Its steps share one copy of each weight.
+    """Where one plan is built. Its regions keep in `shared` what they need only once, such as a weight.
 
     Tuning stops at `deadline`, by `time.perf_counter`.
     """
@@ -29,7 +29,7 @@ class Target:
     def __init__(self, device: Device, options: Options, events: Events, deadline: float = math.inf) -> None:
         self.device, self.options, self.events, self.deadline = device, options, events, deadline
         self.arrays = TorchArrays(device.to_torch())
-        self.weights: dict[Any, torch.Tensor] = {}
+        self.shared: dict[Any, Any] = {}
 
 
 @dataclass(frozen=True)

@@ -65,12 +65,12 @@ class TorchBackend(Backend):
             node.meta = {"body": node.meta["body"]} if "body" in node.meta else {}
         for node in filter(is_weight, graph.nodes):
             name = str(node.target)
-            if name not in target.weights:
+            if name not in target.shared:
                 tensor = host(name).to("cpu" if name in on_host else device)
                 if tensor.is_cuda and tensor.ndim == 4 and all(_is_filter_of(user, node) for user in node.users):
                     tensor = tensor.to(memory_format=torch.channels_last)  # cuDNN follows the filter's layout.
-                target.weights[name] = torch.nn.Parameter(tensor, requires_grad=False)
-            weights[name] = target.weights[name]
+                target.shared[name] = torch.nn.Parameter(tensor, requires_grad=False)
+            weights[name] = target.shared[name]
         return TorchStep(serialize.to_module(graph, weights), self._compiled, device, on_host)
 
 

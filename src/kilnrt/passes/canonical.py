@@ -122,6 +122,14 @@ def _slice(graph: Graph, node: Node, x: Node, axis: int, start: Any, end: Any, s
     return x if whole else None
 
 
+@rule(aten.pad.default, aten.constant_pad_nd.default)
+def _pad(graph: Graph, node: Node, x: Node, amounts: list[Any], *rest: Any) -> Node | None:
+    if all(amount == 0 for amount in amounts):
+        return x
+    is_constant = node.target is aten.pad.default and rest[0] == "constant"
+    return graph.call(aten.constant_pad_nd.default, x, amounts, rest[1] or 0, like=node) if is_constant else None
+
+
 @rule(aten.select.int)
 def _select(graph: Graph, node: Node, x: Node, axis: int, index: Any) -> Node | None:
     if not isinstance(index, int) or graph.depends_on_data(node):

@@ -52,8 +52,11 @@ class Matrix:
 
 @dataclass(frozen=True)
 class Launch:
+    """`ahead` is the offset and the length of the constants that it fetches into L2 for a later kernel."""
+
     binary: int
     buffers: tuple[int, ...]
+    ahead: tuple[int, int]
     sizes: tuple[size_math.Expr, ...]
     matrices: tuple[Matrix, ...]
     blocks: size_math.Expr
@@ -63,18 +66,20 @@ class Launch:
 class KernelLayout:
     """Buffers are numbered through the inputs, the outputs, the constants and then the temporaries.
 
-    `temporaries` gives each one's bytes. With `overlap`, a kernel may start before the one before it ends.
+    `constants` gives each one's offset in one array, and `temporaries` each one's bytes.
+    With `overlap`, a kernel may start before the one before it ends.
     """
 
     dims: tuple[str, ...]
     outputs: tuple[Binding, ...]
+    constants: tuple[int, ...]
     temporaries: tuple[size_math.Expr, ...]
     launches: tuple[Launch, ...]
     overlap: bool
 
 
 class KernelStep:
-    def __init__(self, layout: KernelLayout, binaries: list[Binary], constants: list[Any], arrays: Arrays) -> None:
+    def __init__(self, layout: KernelLayout, binaries: list[Binary], constants: Any, arrays: Arrays) -> None:
         self.layout, self.binaries, self.constants, self.arrays = layout, binaries, constants, arrays
         self._plans: dict[Sizes, _Plan] = {}
 
@@ -83,13 +88,13 @@ class KernelStep:
         if sizes not in self._plans:
             if len(self._plans) >= _MAX_REMEMBERED_SIZES:
                 self._plans.clear()
-            self._plans[sizes] = _Plan(self, sizes, len(inputs) + len(self.layout.outputs) + len(self.constants))
+            self._plans[sizes] = _Plan(self, sizes, len(inputs) + len(self.layout.outputs) + len(self.layout.constants))
         plan = self._plans[sizes]
         inputs = [arrays.dense(array) for array in inputs]
         outputs = [arrays.empty(shape, dtype) for shape, dtype in plan.outputs]
         arena = arrays.empty([plan.arena_bytes], "uint8")
-        own = [arrays.pointer(array) for array in (*inputs, *outputs, *self.constants)]
-        plan.launch(np.concatenate([own, plan.offsets + arrays.pointer(arena)]), arrays.stream())
+        borders = [arrays.pointer(array) for array in (*inputs, *outputs)]
+        plan.launch(np.concatenate([borders, plan.constants, plan.offsets + arrays.pointer(arena)]), arrays.stream())
         return outputs
 
     def reserve(self, sizes: Sizes) -> None:
@@ -98,12 +103,12 @@ class KernelStep:
     def saved(self) -> tuple[dict[str, Any], dict[str, Any]]:
         settings = {"layout": msgspec.to_builtins(self.layout), "binaries": [(b.shared_bytes, b.threads, b.boxes) for b in self.binaries]}
         buffers = {f"cubin{number}": binary.cubin for number, binary in enumerate(self.binaries)}
-        return settings, buffers | {f"constant{number}": self.arrays.to_bytes(c) for number, c in enumerate(self.constants)}
+        return settings, buffers | {"constants": self.arrays.to_bytes(self.constants)}
 
     @classmethod
     def restore(cls, settings: dict[str, Any], buffers: dict[str, bytes], arrays: Arrays) -> KernelStep:
         binaries = [Binary(buffers[f"cubin{number}"], *rest) for number, rest in enumerate(settings["binaries"])]
-        constants = [arrays.from_bytes(buffers[f"constant{number}"]) for number in range(len(buffers) - len(binaries))]
+        constants = arrays.from_bytes(buffers["constants"])
         return cls(msgspec.convert(settings["layout"], KernelLayout), binaries, constants, arrays)
 
 
@@ -120,7 +125,8 @@ class _Plan:
         self.outputs = [(evaluated(output.shape), output.dtype) for output in layout.outputs]
         uses = [[buffer - first_temporary for buffer in launch.buffers if buffer >= first_temporary] for launch in layout.launches]
         offsets, self.arena_bytes = place(evaluated(layout.temporaries), uses)
-        self.offsets = np.array(offsets, np.int64)
+        first_constant = step.arrays.pointer(step.constants)
+        self.offsets, self.constants = np.array(offsets, np.int64), np.array(layout.constants) + first_constant
 
         attribute = driver.CUlaunchAttribute()
         attribute.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
@@ -139,7 +145,7 @@ class _Plan:
                 config.attrs, config.numAttrs = [attribute], 1
             self._launches.append((config, binary.function, len(arguments)))
             pointer_slots += range(len(arguments), len(arguments) + len(launch.buffers))
-            arguments += [*launch.buffers, *evaluated(launch.sizes)]
+            arguments += [*launch.buffers, first_constant + launch.ahead[0], launch.ahead[1], *evaluated(launch.sizes)]
             for matrix, box in zip(launch.matrices, binary.boxes, strict=True):
                 shape = evaluated([matrix.rows, matrix.columns])
                 self._matrices[len(arguments)] = launch.buffers[matrix.buffer], shape, box

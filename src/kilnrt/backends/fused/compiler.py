@@ -40,7 +40,7 @@ def compile_all(
             own.worker = start()
         worker = own.worker
         assert worker.stdin and worker.stdout
-        request = {name: getattr(kernel, name) for name in ("source", "signature", "warps", "stages")}
+        request = {name: getattr(kernel, name) for name in ("source", "signature", "warps", "stages", "registers")}
         print(json.dumps(request | {"capability": capability}), file=worker.stdin, flush=True)
         if not (line := worker.stdout.readline()):
             worker.wait()

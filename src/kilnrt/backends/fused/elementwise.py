@@ -74,6 +74,6 @@ def _gelu(writer: Writer, x: Term, dtype: torch.dtype, approximate: str = "none"
 
 
 FUNCTIONS: dict[Any, Callable[..., Term]] = {aten.tanh.default: _tanh, aten.gelu.default: _gelu}
-SELECTIONS = (aten.where.self, aten.where.ScalarOther, aten.where.ScalarSelf, aten.masked_fill.Scalar)
-OTHERS = (aten._to_copy.default, aten.clamp.default, aten.pow.Tensor_Scalar)
+SELECTIONS = (aten.where.self, aten.where.ScalarOther, aten.where.ScalarSelf, aten.where.Scalar, aten.masked_fill.Scalar)
+OTHERS = (aten._to_copy.default, aten.clamp.default, aten.clamp.Tensor, aten.isinf.default, aten.pow.Tensor_Scalar)
 ELEMENTWISE = frozenset((*ARITHMETIC, *COMPARISONS, *LOGIC, *FUNCTIONS, *SELECTIONS, *OTHERS))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import heapq
+import math
 from typing import Any
 
 import torch
@@ -11,11 +12,12 @@ from torch.fx import Node
 from kilnrt.backends.fused.elementwise import ELEMENTWISE
 from kilnrt.backends.fused.packing import PACKED
 from kilnrt.backends.fused.source import ceil_div, power_of_two, product
-from kilnrt.backends.fused.support import ATTENTION, GATHERS, JOINS, MEANS, NORMS, is_product, is_window
+from kilnrt.backends.fused.support import ATTENTION, GATHERS, JOINS, MEANS, NORMS, is_product, is_window, is_zero_padding
 from kilnrt.backends.fused.tasks import Buffer, Schedule, Stored, Sums, Task
 from kilnrt.backends.fused.views import VIEWS, follow_axis, usual_count
 from kilnrt.ir.nodes import aten, is_op, is_tensor, is_weight, value
 from kilnrt.ir.region import Region
+from kilnrt.ir.symbolic import size_range
 
 # Past this depth, an expression is stored: it bounds both recursion and a kernel's length.
 _MAX_DEPTH = 24
@@ -31,7 +33,7 @@ def schedule(region: Region) -> Schedule:
 class _Fusion:
     def __init__(self, region: Region) -> None:
         self.region, self.graph = region, region.graph
-        self.result = Schedule(region.graph)
+        self.result = Schedule(region.graph, Buffer(torch.int32, 0, self._counters))
         self.inside, self.outputs = set(region.nodes), set(region.outputs)
         self.tasks: dict[Node, Task] = {}
         self.claimed: set[Node] = set()
@@ -53,6 +55,15 @@ class _Fusion:
             if node in self.kept:
                 self._add_task(node)
         return self.result
+
+    def _counters(self) -> torch.Tensor:
+        """As many as the smallest tile, of 16 by 16, could need."""
+        most = 1
+        for node in filter(is_product, self.region.nodes):
+            shape = [size_range(size, self.graph.signature.dims)[2] for size in self.graph.shape(node)]
+            width = shape.pop(-1 if is_op(node, aten.linear.default) else 1)
+            most = max(most, ceil_div(math.prod(shape), 16) * ceil_div(width, 16))
+        return torch.zeros(most)
 
     def _with_epilogue(self, node: Node) -> Task:
         """Follows elementwise ops from a product to the last value through which all of its uses pass."""
@@ -101,7 +112,7 @@ class _Fusion:
     def _choose_kept(self) -> None:
         for node in self.region.nodes:
             reads: Any = []
-            if is_op(node, ATTENTION, *MEANS):
+            if is_op(node, ATTENTION, aten.any.default, *MEANS):
                 self.kept.add(node)
             if is_op(node, ATTENTION):
                 long = usual_count(self.graph, self.graph.shape(node)[2:3]) > _MAX_INLINE_QUERIES
@@ -111,6 +122,8 @@ class _Fusion:
             elif is_product(node) or is_window(node) or is_op(node, *NORMS, *MEANS):
                 reads = node.args[:1]
             for base in map(self._base, reads):
+                if is_zero_padding(base) and not is_op(node, *NORMS) and base in self.inside:
+                    base = self._base(base.args[0])
                 if not self._folds(node, base):
                     self.kept.add(base)
         depth: dict[Node, int] = {}
@@ -151,6 +164,8 @@ class _Fusion:
             task = self.tasks[node]
         elif is_op(node, ATTENTION):
             task = Task("attention", node, node, 3)
+        elif is_op(node, aten.any.default):
+            task = Task("any", node, node)
         elif is_op(node, *MEANS):
             task = Task("mean", node, node, 1)
         else:

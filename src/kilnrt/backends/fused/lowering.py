@@ -2,26 +2,29 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
 
 import torch
+import torch.nn.functional as F
 
 from kilnrt.backends.fused.fusion import schedule
-from kilnrt.backends.fused.kernels import attention, mean, pointwise, product, product_tiles
+from kilnrt.backends.fused.kernels import attention, mean, pointwise, product, product_tiles, search
 from kilnrt.backends.fused.kernels.tiles import Gpu, Tile
 from kilnrt.backends.fused.source import Kernel
 from kilnrt.backends.fused.tasks import Buffer, Task
 from kilnrt.ir.nodes import dtype_name, value
 from kilnrt.ir.region import Region
-from kilnrt.ir.symbolic import size_range
 from kilnrt.runtime.engine import Binding
 from kilnrt.runtime.kernels import KernelLayout, Launch
 
+_ALIGNMENT = 256
+_MAX_PREFETCH_BYTES = 12 << 20  # More would push the activations out of L2.
 _TEMPLATES: dict[str, tuple[Callable[..., list[Tile]], Callable[..., Kernel]]] = {
     "product": (product_tiles.candidates, product.generate),
     "attention": (attention.candidates, attention.generate),
     "mean": (mean.candidates, mean.generate),
+    "any": (search.candidates, search.generate),
     "pointwise": (pointwise.candidates, pointwise.generate),
 }
 
@@ -39,12 +42,13 @@ class Lowering:
     def __init__(self, region: Region, gpu: Gpu) -> None:
         self.region, self.gpu, self.schedule = region, gpu, schedule(region)
         self._members: list[tuple[Family, dict[Buffer, Buffer]]] = []
-        self._constants: dict[Buffer, torch.Tensor] = {}
+        self._offsets: dict[Buffer, int] = {}
+        self._ahead: list[tuple[int, int]] = []
         families: dict[Kernel, Family] = {}
         for task in self.schedule.tasks:
             tiles = _TEMPLATES[task.kind][0](self.schedule, task, gpu)
             kernel = self._generate(task, tiles[0])
-            family = families.setdefault(replace(kernel, buffers=()), Family([], tiles, {tiles[0]: kernel}))
+            family = families.setdefault(kernel.identity, Family([], tiles, {tiles[0]: kernel}))
             family.tasks.append(task)
             self._members.append((family, dict(zip(family.kernels[family.tiles[0]].buffers, kernel.buffers, strict=True))))
         self.families = list(families.values())
@@ -54,33 +58,52 @@ class Lowering:
             family.kernels[tile] = self._generate(family.tasks[0], tile)
         return family.kernels[tile]
 
-    def assemble(self, tiles: Mapping[Family, Tile], device: torch.device) -> tuple[KernelLayout, list[torch.Tensor]]:
-        """The layout, whose binaries are the families' in order, and the constants that it reads."""
+    def assemble(self, tiles: Mapping[Family, Tile]) -> KernelLayout:
+        """The layout, whose binaries are the families' in order."""
         region, graph = self.region, self.region.graph
         kernels = [self.kernel(family, tiles[family]) for family, _ in self._members]
         used = [[own.get(b, b) for b in kernel.buffers] for kernel, (_, own) in zip(kernels, self._members, strict=True)]
-        distinct = dict.fromkeys(buffer for buffers in used for buffer in buffers)
         borders = [self.schedule.stored[node].buffer for node in (*region.inputs, *region.outputs)]
-        constants = [buffer for buffer in distinct if buffer.make or buffer.is_counters]
-        numbers = {buffer: number for number, buffer in enumerate(dict.fromkeys([*borders, *constants, *distinct]))}
+        everything = dict.fromkeys([*borders, *self._offsets, *(buffer for buffers in used for buffer in buffers)])
+        numbers = {buffer: number for number, buffer in enumerate(everything)}
         positions = {family: number for number, family in enumerate(self.families)}
-        layout = KernelLayout(
+        return KernelLayout(
             dims=tuple(graph.dims),
             outputs=tuple(Binding("", dtype_name(value(node).dtype), graph.shape(node)) for node in region.outputs),
-            temporaries=tuple(("*", b.count, b.dtype.itemsize) for b in list(numbers)[len(borders) + len(constants) :]),
+            constants=tuple(self._offsets.values()),
+            temporaries=tuple(("*", b.count, b.dtype.itemsize) for b in list(numbers)[len(borders) + len(self._offsets) :]),
             launches=tuple(
-                Launch(positions[family], tuple(map(numbers.__getitem__, buffers)), kernel.sizes, kernel.matrices, kernel.blocks)
-                for (family, _), kernel, buffers in zip(self._members, kernels, used, strict=True)
+                Launch(positions[family], tuple(map(numbers.__getitem__, buffers)), ahead, k.sizes, k.matrices, k.blocks)
+                for (family, _), k, buffers, ahead in zip(self._members, kernels, used, self._ahead, strict=True)
             ),
             overlap=(self.gpu.capability or 0) >= 90,
         )
-        return layout, [self._constant(buffer, device) for buffer in constants]
 
-    def _constant(self, buffer: Buffer, device: torch.device) -> torch.Tensor:
-        if buffer not in self._constants:
-            made = buffer.make() if buffer.make else torch.zeros(size_range(buffer.count, self.region.graph.signature.dims)[2])
-            self._constants[buffer] = made.to(device, buffer.dtype).contiguous()
-        return self._constants[buffer]
+    def pack_constants(self, device: torch.device) -> torch.Tensor:
+        """All constants as one run of bytes, those of products in the order of their use.
+
+        So one prefetch covers all that the next product reads. Call this before `assemble`.
+        """
+        parts: list[torch.Tensor] = []
+        end = 0
+
+        def append(buffers: Iterable[Buffer]) -> tuple[int, int]:
+            nonlocal end
+            start = end
+            for buffer in buffers:
+                if buffer.make and buffer not in self._offsets:
+                    data = buffer.make().to(device, buffer.dtype).reshape(-1).contiguous().view(torch.uint8)
+                    parts.append(F.pad(data, (0, -len(data) % _ALIGNMENT)))
+                    self._offsets[buffer], end = end, end + len(parts[-1])
+            return start, min(end - start, _MAX_PREFETCH_BYTES)
+
+        append([self.schedule.counters])
+        self._ahead, previous = [(0, 0)] * len(self._members), 0
+        for number, (task, (_, own)) in enumerate(zip(self.schedule.tasks, self._members, strict=True)):
+            if task.kind == "product":
+                self._ahead[previous], previous = append(own.values()), number
+        append(buffer for _, own in self._members for buffer in own.values())
+        return torch.cat(parts)
 
     def _generate(self, task: Task, tile: Tile) -> Kernel:
         return _TEMPLATES[task.kind][1](self.schedule, task, tile, self.gpu)

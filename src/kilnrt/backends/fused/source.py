@@ -10,7 +10,7 @@ import math
 import re
 import textwrap
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -20,6 +20,7 @@ from kilnrt.runtime.kernels import Matrix
 
 # The tags that place a statement. The first one that it has decides.
 LATE, LOOP, DATA = "late", "loop", "data"
+WEIGHT = "weight"  # The value was loaded, but not from anything that a kernel writes.
 COLUMNS = "columns"  # The value varies along a tile's second axis.
 
 _VARIABLE = re.compile(r"\bv\d+\b")
@@ -32,7 +33,7 @@ TYPES = {
 
 @dataclass(frozen=True)
 class Kernel:
-    """It takes a pointer for each of `buffers`, an integer for each of `sizes`, and then `matrices`."""
+    """It takes a pointer for each of `buffers`, memory to prefetch, an integer for each of `sizes`, and `matrices`."""
 
     source: str
     signature: tuple[str, ...]
@@ -42,6 +43,12 @@ class Kernel:
     blocks: Expr
     warps: int
     stages: int
+    registers: int | None = None
+
+    @property
+    def identity(self) -> Kernel:
+        """Equal for kernels that differ only in the memory they work on."""
+        return replace(self, buffers=())
 
 
 @dataclass(frozen=True)
@@ -140,8 +147,8 @@ class Writer:
         """Zero outside of the bounds and guards."""
         address = self.address(buffer, dtype, offset)
         if mask := self.mask((*address.bounds, *guards)):
-            return self.let("tl.load({}, {}, 0)", address, mask, tags=tags, bounded=False)
-        return self.let("tl.load({})", address, tags=tags, bounded=False)
+            return self.let("tl.load({}, {}, 0)", address, mask, tags=tags or [WEIGHT], bounded=False)
+        return self.let("tl.load({})", address, tags=tags or [WEIGHT], bounded=False)
 
     def load_tile(
         self, buffer: Any, dtype: torch.dtype, shape: tuple[Expr, int], corner: tuple[Index, Index], tile: tuple[int, int]
@@ -164,17 +171,18 @@ class Writer:
         """Fill the template's `{early}`, `{wait}`, `{data}`, `{loop}` and `{late}` lines, and its other fields."""
         sections = self._sections(" ".join(map(str, fields.values())))
         # The next kernel may start once this one has its inputs, and prepares while this one works.
-        sections["wait"] = ["gdc_wait()", "gdc_launch_dependents()"] if self.overlaps else []
+        sections["wait"] = [_PREFETCH, "gdc_wait()", "gdc_launch_dependents()"] if self.overlaps else []
         filled = {name: "\n".join(lines) for name, lines in sections.items()} | {k: _literal(v) for k, v in fields.items()}
 
         def indented(line: re.Match[str]) -> str:
             return textwrap.indent(filled[line[2]], line[1])
 
         body = re.sub(r"^( *)\{(\w+)\}$", indented, template.strip("\n"), flags=re.MULTILINE).format(**filled)
-        names = [name for name, _ in self._pointers.values()] + [term.name for term in self._sizes.values()]
+        names = [name for name, _ in self._pointers.values()] + ["ahead", "ahead_bytes"]
+        names += [term.name for term in self._sizes.values()]
         names += self._matrices.values()
         source = f"{_IMPORTS}\n\n@triton.jit\ndef kernel({', '.join(names)}):\n{textwrap.indent(body, '    ')}\n"
-        signature = [f"*{TYPES[dtype][0]}" for _, dtype in self._pointers.values()] + ["i32"] * len(self._sizes)
+        signature = [f"*{TYPES[dtype][0]}" for _, dtype in self._pointers.values()] + ["*u8"] + ["i32"] * (1 + len(self._sizes))
         signature += [kind for _, kind in self._matrices]
         matrices = tuple(matrix for matrix, _ in self._matrices)
         return Kernel(source, tuple(signature), tuple(self._pointers), tuple(self._sizes), matrices, blocks, warps, stages)
@@ -190,7 +198,7 @@ class Writer:
         needed_sooner = set(_VARIABLE.findall(template_text))
         for (text, tags), term in reversed(self._statements.items()):
             place = next((tag for tag in (LATE, LOOP, DATA) if tag in tags), "early")
-            if place == DATA and term.name not in needed_sooner and not text.startswith("tl.load"):
+            if place != LOOP and term.tags & {DATA, WEIGHT} and term.name not in needed_sooner and "tl.load" not in text:
                 place = LATE
             if place != LATE:
                 needed_sooner.update(_VARIABLE.findall(text))
@@ -225,6 +233,14 @@ def _literal(item: Any) -> str:
     return f'float("{item}")' if isinstance(item, float) and not math.isfinite(item) else str(item)
 
 
+# One thread of each of the first blocks asks L2 for its share of a later kernel's weights.
+_PREFETCH = """share = tl.cdiv(ahead_bytes, tl.minimum(tl.num_programs(0), 128) * 128) * 128
+count = tl.minimum(share, ahead_bytes - tl.minimum(tl.program_id(0), 128) * share)
+tl.inline_asm_elementwise(
+    "{{ .reg .pred p; .reg .u32 t; mov.u32 t, %tid.x; setp.eq.u32 p, t, 0; setp.gt.and.s32 p, $2, 0, p; "
+    "@p cp.async.bulk.prefetch.L2.global [$1], $2; mov.u32 $0, 0; }}",
+    "=r,l,r", [ahead + tl.program_id(0) * share, count], tl.int32, False, 1,
+)"""
 _IMPORTS = """import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait

@@ -9,7 +9,7 @@ import torch
 from torch.fx import Node
 
 from kilnrt.backends.fused import elementwise
-from kilnrt.backends.fused.source import TYPES
+from kilnrt.backends.fused.source import TYPES, product
 from kilnrt.backends.fused.views import VIEWS
 from kilnrt.ir.graph import Graph
 from kilnrt.ir.nodes import arguments, aten, dtype_name, is_op, is_size, is_tensor, is_weight, value
@@ -24,8 +24,9 @@ JOINS = (aten.cat.default, aten.constant_pad_nd.default)
 FILLS = {aten.new_ones.default: 1, aten.new_zeros.default: 0, aten.ones.default: 1, aten.zeros.default: 0}
 _COVERED = {
     *elementwise.ELEMENTWISE, *VIEWS, *NORMS, *POOLS, *MEANS, *GATHERS, *JOINS, *FILLS, ATTENTION,
-    aten.linear.default, aten.convolution.default, aten.arange.default,
+    aten.linear.default, aten.convolution.default, aten.arange.default, aten.any.default,
 }  # fmt: skip
+_MAX_SEARCHED = 1 << 18  # One block does the whole search.
 _MAX_WINDOW, _MAX_HEAD_WIDTH, _MAX_PARTS = 49, 256, 16
 
 
@@ -35,6 +36,10 @@ def is_depthwise(node: Any) -> bool:
 
 def is_product(node: Node) -> bool:
     return is_op(node, aten.linear.default, aten.convolution.default) and not is_depthwise(node)
+
+
+def is_zero_padding(node: Any) -> bool:
+    return is_op(node, aten.constant_pad_nd.default) and node.args[2] == 0
 
 
 def is_window(node: Node) -> bool:
@@ -100,6 +105,9 @@ def _arguments_fit(graph: Graph, node: Any) -> bool:
         return all(index is not None and value(index).dtype != torch.bool for index in given["indices"])
     if is_op(node, aten.gather.default):
         return all(operand.ndim for operand in operands)
+    if is_op(node, aten.any.default):
+        count = product(graph.shape(node.args[0]))
+        return operands[0].dtype == torch.bool and size_range(count, graph.signature.dims)[2] <= _MAX_SEARCHED
     if is_op(node, aten.cat.default):
         return len(given["tensors"]) <= _MAX_PARTS
     if is_op(node, aten.constant_pad_nd.default):

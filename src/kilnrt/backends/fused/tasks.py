@@ -15,15 +15,11 @@ from kilnrt.ir.graph import Graph
 
 @dataclass(eq=False)
 class Buffer:
-    """`make` computes a constant from the weights. A buffer without it is written at run time.
-
-    Counters are zero before and after each kernel, so they are kept from run to run.
-    """
+    """`make` computes a constant from the weights. A buffer without it is written at run time."""
 
     dtype: torch.dtype
     count: Expr
     make: Callable[[], torch.Tensor] | None = None
-    is_counters: bool = False
 
 
 @dataclass(frozen=True)
@@ -55,7 +51,7 @@ class Task:
     A product's `chain` leads from its `accumulators` to `root`. There are two of them for a gated layer.
     """
 
-    kind: Literal["product", "attention", "mean", "pointwise"]
+    kind: Literal["product", "attention", "mean", "any", "pointwise"]
     node: Node
     root: Node
     axis: int = 0
@@ -67,9 +63,13 @@ class Task:
 
 @dataclass
 class Schedule:
-    """A node that is not in `stored` is computed inside each kernel that reads it."""
+    """A node that is not in `stored` is computed inside each kernel that reads it.
+
+    `counters` has one for each tile of a split product. They are zero between kernels, so all share them.
+    """
 
     graph: Graph
+    counters: Buffer
     tasks: list[Task] = field(default_factory=list)
     stored: dict[Node, Stored] = field(default_factory=dict)
     sums: dict[Node, Sums] = field(default_factory=dict)

@@ -5,12 +5,11 @@ from __future__ import annotations
 import contextlib
 import hashlib
 import itertools
-import json
 import logging
+import random
 import time
-from dataclasses import astuple, replace
+from dataclasses import replace
 from importlib.metadata import version
-from pathlib import Path
 
 import torch
 from cuda.bindings import driver
@@ -31,13 +30,14 @@ from kilnrt.runtime.kernels import Binary, KernelStep
 
 log = logging.getLogger("kilnrt.fused")
 
-_REPLAYS = 7
+_REPLAYS, _ATTEMPTS, _AGREEMENT = 5, 4, 1.02
 
 
 class Tuner:
     def __init__(self, lowering: Lowering, target: Target) -> None:
         self._lowering, self._target = lowering, target
         self._binaries: dict[tuple[Family, Tile], Binary] = {}
+        self._constants = lowering.pack_constants(target.arrays.device)
 
     def tuned_step(self) -> KernelStep:
         families, events = self._lowering.families, self._target.events
@@ -62,12 +62,14 @@ class Tuner:
         """The tiles that compile and fit the GPU."""
         lowering, gpu = self._lowering, self._lowering.gpu
         pairs = [(family, tile) for family, tiles in wanted.items() for tile in tiles]
-        distinct = list(dict.fromkeys((family, replace(tile, alone=False)) for family, tile in pairs))
-        with self._target.events.stage("compile kernels", len(distinct)) as advance:
-            kernels = [lowering.kernel(*pair) for pair in distinct]
-            results = dict(zip(distinct, compile_all(kernels, gpu.capability or 0, advance), strict=True))
-        for family, tile in pairs:
-            binary = results[family, replace(tile, alone=False)]
+        known = self._target.shared
+        keys = {(family, tile): lowering.kernel(family, replace(tile, alone=False)).identity for family, tile in pairs}
+        new = [kernel for kernel in dict.fromkeys(keys.values()) if kernel not in known]
+        with self._target.events.stage("compile kernels", len(new)) as advance:
+            known.update(zip(new, compile_all(new, gpu.capability or 0, advance), strict=True))
+        results = {}
+        for (family, tile), key in keys.items():
+            binary = known[key]
             if tile.alone and isinstance(binary, Binary):
                 binary = replace(binary, shared_bytes=max(binary.shared_bytes, gpu.shared_bytes // 2 + 1024))
             results[family, tile] = binary
@@ -81,9 +83,8 @@ class Tuner:
         return usable
 
     def _step(self, choice: dict[Family, Tile]) -> KernelStep:
-        layout, constants = self._lowering.assemble(choice, self._target.arrays.device)
         binaries = [self._binaries[family, choice[family]] for family in self._lowering.families]
-        return KernelStep(layout, binaries, constants, self._target.arrays)
+        return KernelStep(self._lowering.assemble(choice), binaries, self._constants, self._target.arrays)
 
     def _inputs(self) -> list[torch.Tensor]:
         """Not zeros, on which a GPU draws less power and runs faster than it will on real data."""
@@ -96,36 +97,46 @@ class Tuner:
         return made
 
     def _time(self, steps: list[KernelStep], inputs: list[torch.Tensor], arrays: TorchArrays) -> list[float]:
-        """The second best of several replays each, taken in turns: other work on the GPU only ever adds time."""
+        """The best of several replays each, since other work on the GPU only ever adds time.
+
+        They take turns in changing order, until each one's two best replays agree.
+        """
         usual = self._lowering.region.graph.signature.corner("opt")
         graphs = [CudaGraph(step, arrays, inputs, usual) for step in steps]
-        marks = [torch.cuda.Event(enable_timing=True) for _ in range(_REPLAYS * len(graphs) + 1)]
-        for graph in graphs:  # The first launch uploads a graph, and these keep the GPU ahead of the host.
-            checked(driver.cuGraphLaunch(graph.executable, arrays.stream()))
-        marks[0].record()
-        for graph, mark in zip(graphs * _REPLAYS, marks[1:], strict=True):
-            checked(driver.cuGraphLaunch(graph.executable, arrays.stream()))
-            mark.record()
-        marks[-1].synchronize()
-        times = [start.elapsed_time(end) for start, end in itertools.pairwise(marks)]
-        return [sorted(times[index :: len(graphs)])[1] for index in range(len(graphs))]
+        times: list[list[float]] = [[] for _ in graphs]
+        indices, shuffler = list(range(len(graphs))), random.Random(0)
+        for _ in range(_ATTEMPTS):
+            # A graph's first launch uploads it. These launches also keep the GPU ahead of the host.
+            order = indices + [index for _ in range(_REPLAYS) for index in shuffler.sample(indices, len(indices))]
+            marks = [torch.cuda.Event(enable_timing=True) for _ in order]
+            for index, mark in zip(order, marks, strict=True):
+                checked(driver.cuGraphLaunch(graphs[index].executable, arrays.stream()))
+                mark.record()
+            marks[-1].synchronize()
+            for turn in range(len(indices), len(order)):
+                times[order[turn]].append(marks[turn - 1].elapsed_time(marks[turn]))
+            if all(second <= best * _AGREEMENT for best, second, *_ in map(sorted, times)):
+                break
+        return list(map(min, times))
 
-    def _cache_file(self, family: Family) -> Path | None:
-        folder, signature = self._target.options.cache_folder, self._lowering.region.graph.signature
+    def _key(self, family: Family) -> str:
+        signature = self._lowering.region.graph.signature
         kernel, named = self._lowering.kernel(family, family.tiles[0]), signature.named(signature.corner("opt"))
         usual = [sizes.evaluate(size, named) for size in (*kernel.sizes, kernel.blocks)]
-        key = repr((self._target.device.record().name, version("triton"), kernel.source, kernel.signature, usual))
-        return folder and folder / "tiles" / f"{hashlib.sha256(key.encode()).hexdigest()}.json"
+        parts = self._target.device.record().name, version("triton"), kernel.source, kernel.signature, usual, family.tiles
+        return hashlib.sha256(repr(parts).encode()).hexdigest()
 
     def _recall(self, family: Family) -> Tile | None:
-        """An entry that is missing, damaged or no candidate any more is tuned again."""
-        path = self._cache_file(family)
-        with contextlib.suppress(OSError, ValueError):
-            stored = path and json.loads(path.read_bytes())
-            return next((tile for tile in family.tiles if list(astuple(tile)) == stored), None)
-        return None
+        """From an earlier region or an earlier run. An entry that is missing or damaged is tuned again."""
+        key, folder = self._key(family), self._target.options.cache_folder
+        if key not in self._target.shared and folder:
+            with contextlib.suppress(OSError, ValueError):
+                stored = (folder / "tiles" / key).read_text()
+                return next((tile for tile in family.tiles if repr(tile) == stored), None)
+        return self._target.shared.get(key)
 
     def _remember(self, family: Family, tile: Tile) -> None:
-        if path := self._cache_file(family):
-            with contextlib.suppress(FileError), atomic_write(path) as file:  # A read-only home only costs time.
-                file.write(json.dumps(astuple(tile)).encode())
+        self._target.shared[key := self._key(family)] = tile
+        if folder := self._target.options.cache_folder:
+            with contextlib.suppress(FileError), atomic_write(folder / "tiles" / key) as file:  # It only saves time.
+                file.write(repr(tile).encode())

@@ -14,7 +14,7 @@ from torch.fx import Node
 
 from kilnrt.backends.fused import elementwise
 from kilnrt.backends.fused.source import COLUMNS, DATA, TYPES, Index, Term, Writer, power_of_two
-from kilnrt.backends.fused.support import FILLS, NORMS, is_depthwise, is_window
+from kilnrt.backends.fused.support import FILLS, NORMS, is_depthwise, is_window, is_zero_padding
 from kilnrt.backends.fused.tasks import Schedule, Sums, Task
 from kilnrt.backends.fused.views import VIEWS, Indexer
 from kilnrt.ir.nodes import arguments, aten, is_op, is_size, is_weight, value
@@ -51,6 +51,9 @@ class Values(Indexer):
         node, index = self.through_views(node, index)
         if self.is_in_memory(node):
             return self._load(node, index, guards)
+        if is_zero_padding(node):
+            inside = self._unpadded(node, index := list(index))
+            return self.narrow(node.all_input_nodes[0], index, guards + inside)
         computed = self.at(node, index, guards)
         bounds = (bound for part in index if isinstance(part, Term) for bound in part.bounds)
         if mask := self.writer.mask((*bounds, *guards)):
@@ -101,12 +104,15 @@ class Values(Indexer):
         if op in elementwise.SELECTIONS:
             condition, yes, no = node.args[1:] + node.args[:1] if op is aten.masked_fill.Scalar else node.args
             return let("tl.where({}, {}, {})", fetch(condition), operand(yes), operand(no))
+        if op is aten.isinf.default:  # Of the stored value: FP32 holds what would overflow a narrower type.
+            own = value(node.args[0]).dtype
+            return let("tl.abs({}) == {}", self.rounded(operand(node.args[0], own), own), math.inf)
         result = operand(node.args[0])
         if op is aten._to_copy.default:
             return self.rounded(result, dtype)
         if op is aten.pow.Tensor_Scalar:
             return let(" * ".join(["{0}"] * int(node.args[1])), result)
-        if op is aten.clamp.default:
+        if op in (aten.clamp.default, aten.clamp.Tensor):
             for bound, symbol in zip(node.args[1:], "<>", strict=True):
                 result = result if bound is None else let(f"tl.where({{0}} {symbol} {{1}}, {{1}}, {{0}})", result, operand(bound))
             return result
@@ -230,14 +236,18 @@ class Values(Indexer):
             result, start = self.writer.let("tl.where({}, {}, {})", inside, term, result), end
         return result
 
-    def _pad(self, node: Any, index: list[Index], guards: Guards) -> Term:
-        source, amounts, fill = node.args
-        inside = []
-        for axis, before in zip(itertools.count(-1, -1), amounts[::2], strict=False):
+    def _unpadded(self, node: Any, index: list[Index]) -> Guards:
+        """Moves `index` to the input of a padding, and gives the conditions for its lying inside that."""
+        inside, shape = [], self.graph.shape(node.args[0])
+        for axis, before in zip(itertools.count(-1, -1), node.args[1][::2], strict=False):
             index[axis] = index[axis] - before
-            inside.append(self._within(index[axis], 0, self.writer.size(self.graph.shape(source)[axis])))
-        term = self.at(source, index, (*guards, *inside))
-        return self.writer.let("tl.where({}, {}, {})", self.writer.mask(inside), term, self.number(fill, value(node).dtype))
+            inside.append(self._within(index[axis], 0, self.writer.size(shape[axis])))
+        return tuple(inside)
+
+    def _pad(self, node: Any, index: list[Index], guards: Guards) -> Term:
+        inside = self._unpadded(node, index)
+        term, fill = self.at(node.args[0], index, guards + inside), self.number(node.args[2], value(node).dtype)
+        return self.writer.let("tl.where({}, {}, {})", self.writer.mask(inside), term, fill)
 
     def _arange(self, node: Any, index: list[Index], guards: Guards) -> Term:
         return self.number(index[0], value(node).dtype)

@@ -43,9 +43,9 @@ def candidates(schedule: Schedule, task: Task, gpu: Gpu) -> list[Tile]:
     keys = power_of_two(max(usual_count(graph, graph.shape(key)[2:3]), 16))
     most = 32768 // (power_of_two(shape[3]) * value(task.node).element_size())
     if usual_count(graph, shape[:3]) <= 64 * gpu.processors:
-        settings = [(32, 256, 4, 2), (16, 256, 4, 2), (64, 256, 4, 2), (16, 256, 2, 2), (32, 256, 8, 2)]
+        settings = [(64, 256, 4, 2), (32, 256, 4, 2), (16, 256, 4, 2), (64, 64, 4, 4)]
     else:
-        settings = [(64, 64, 4, 2), (64, 32, 4, 3), (128, 32, 4, 3), (128, 128, 8, 2), (64, 64, 4, 3), (64, 128, 4, 2)]
+        settings = [(64, 64, 4, 2), (64, 32, 4, 3), (128, 32, 4, 3), (128, 128, 8, 2), (64, 128, 4, 2)]
     tiles = (Tile(rows, min(columns, keys, most), 0, warps, stages) for rows, columns, warps, stages in settings)
     return list(dict.fromkeys(tiles))
 

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -48,7 +49,6 @@ if tl.atomic_add({counter}, 1) == {last}:
     {gather}
     {late}
 """
-_PREFETCH = 'tl.inline_asm_elementwise("prefetch.global.L2 [$1]; mov.u32 $0, 0;", "=r,l", [{}], tl.int32, False, 1)'
 # Up to this many results a thread, the epilogue's operands are read before the loop instead of after it.
 _EARLY_ELEMENTS = 32
 _WEIGHT_ALIGNMENT = 16
@@ -161,8 +161,6 @@ class _Generator:
 
     def kernel(self) -> Kernel:
         tile, writer = self.tile, self.writer
-        if writer.overlaps:
-            self._prefetch()
         fields = {
             "zeros": "\n".join(f"{name} = tl.zeros(({tile.rows}, {w}), tl.float32)" for name, _, _, w in self.accumulators),
             "steps": self.steps,
@@ -173,18 +171,7 @@ class _Generator:
         template = _TEMPLATE if tile.splits == 1 else _SPLIT_TEMPLATE
         fields |= {} if tile.splits == 1 else self._reduction()
         blocks = product([self.down, self.across, tile.splits])
-        return writer.finish(template, blocks, tile.warps, tile.stages, **fields)
-
-    def _prefetch(self) -> None:
-        """Pulls the weights into L2 while the previous kernel runs. Blocks that share them share the work."""
-        tile, shape, let = self.tile, self.product, self.writer.let
-        total = shape.width * len(self.task.accumulators) * shape.padded_depth
-        blocks, line = self.across * tile.splits, 128 // shape.dtype.itemsize
-        blocks *= min(self.down, 8) if isinstance(self.down, int) else 1
-        count = max(1 << (ceil_div(total, blocks * line) - 1).bit_length(), 32)
-        if count <= 8 * 32 * tile.warps:
-            offset = let(f"tl.minimum((tl.program_id(0) * {count} + tl.arange(0, {count})) * {line}, {total - 1})")
-            let(_PREFETCH, let(f"{self.writer.pointer(shape.weights(), shape.dtype)} + {{}}", offset))
+        return replace(writer.finish(template, blocks, tile.warps, tile.stages, **fields), registers=tile.registers)
 
     def _dots(self) -> list[str]:
         tile, shape, writer = self.tile, self.product, self.writer
@@ -256,7 +243,7 @@ class _Generator:
         tile, writer = self.tile, self.writer
         tiles, size = product([self.down, self.across]), tile.rows * tile.columns * len(self.task.accumulators)
         parts = writer.pointer(Buffer(torch.float32, product([tiles, tile.splits, size])), torch.float32)
-        counters = writer.pointer(Buffer(torch.int32, tiles, is_counters=True), torch.int32)
+        counters = writer.pointer(self.product.schedule.counters, torch.int32)
         spill, gather, offset = [], [], 0
         for name, _, _, width in self.accumulators:
             within = f"{offset} + tl.arange(0, {tile.rows})[:, None] * {width} + tl.arange(0, {width})[None, :]"

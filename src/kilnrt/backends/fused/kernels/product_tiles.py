@@ -14,10 +14,10 @@ from kilnrt.backends.fused.views import usual_count
 
 SHAPES_TO_TIME = 5
 # What one multiprocessor does in a microsecond, and the fixed costs, as measured on Hopper.
-_BYTES, _OPERATIONS, _RESULTS = 50e3, 5.5e6, 12e3
+_BYTES, _OPERATIONS, _RESULTS = 75e3, 5.5e6, 12e3
 _STEP_US, _SPLIT_US, _BLOCK_US = 0.03, 1.3, 1.5
 _RESIDENT_RESULTS = 2 * 128 * 128
-_RESERVED_BYTES = 4096
+_RESERVED_BYTES = 2048
 
 
 def candidates(schedule: Schedule, task: Task, gpu: Gpu) -> list[Tile]:
@@ -32,7 +32,7 @@ def candidates(schedule: Schedule, task: Task, gpu: Gpu) -> list[Tile]:
         rows, columns, splits = shape
         depth, results = product.depth / splits, rows * columns * halves
         loading = (rows + columns * halves) * depth * item / _BYTES
-        multiplying = 2 * results * depth / _OPERATIONS * (1 if rows >= 64 else 2) * (1.2 if columns % 3 == 0 else 1) * (item // 2) ** 2
+        multiplying = 2 * results * depth / _OPERATIONS * (1 if rows >= 64 else 4) * (1.3 if results > 128 * 128 else 1) * (item // 2) ** 2
         reducing = _SPLIT_US + (splits + 1) * results * 4 / _BYTES if splits > 1 else 0
         waves = ceil_div(blocks(*shape), gpu.processors)
         # Blocks that share a multiprocessor hide each other's start and epilogue.
@@ -45,7 +45,7 @@ def candidates(schedule: Schedule, task: Task, gpu: Gpu) -> list[Tile]:
         for rows, columns, splits in itertools.product((16, 32, 64, 128, 256), (16, 32, 48, 64, 96, 128, 192, 256), (1, 2, 3, 4, 6, 8))
         if rows <= max(power_of_two(height), 16)
         and (rows <= 128 or product.is_linear or product.channels % 8 == 0)
-        and (columns % 3 or product.width % columns == 0)
+        and (columns % 3 or (product.width % columns == 0 and 64 <= rows <= 128))
         and narrowest <= pieces(columns)[-1][1]
         and columns <= max(power_of_two(product.width), narrowest)
         and rows * columns * halves * item <= 128 * 256 * 2
@@ -65,23 +65,31 @@ def _pipelines(product: Product, halves: int, rows: int, columns: int, splits: i
     step_bytes = (rows + columns * halves) * product.dtype.itemsize
     has_engine = gpu.capability is None or gpu.capability >= 90
 
-    def pipelined(deepest: int, room: float, warps: int, bulk: bool) -> Tile:
-        steps = [step for step in (256, 128, 64, 32, 16) if step <= max(deepest, 16)]
+    def pipelined(deepest: int, together: int, warps: int, bulk: bool, registers: int | None = None) -> Tile:
+        """As many stages as let `together` blocks share a multiprocessor."""
+        room = gpu.shared_bytes // together - _RESERVED_BYTES
+        steps = [step for step in (256, 128, 64, 32, 16) if step <= max(min(deepest, room // 3 // step_bytes), 16)]
         even = (step for step in steps if part % step == 0 and step >= min(steps[0], 32 if part < 128 else 64))
         depth = next(even, min(steps[0], power_of_two(max(part, 16)), 64))
-        stages = min(int(room) // (step_bytes * depth), ceil_div(part, depth) + 1, 8)
-        return Tile(rows, columns, depth, warps, max(stages, 2), splits, bulk and has_engine)
+        stages = min(room // (step_bytes * depth), ceil_div(part, depth) + 1, 8 if blocks <= gpu.processors else 4)
+        return Tile(rows, columns, depth, warps, max(stages, 2), splits, registers, bulk and has_engine)
 
-    room = gpu.shared_bytes - _RESERVED_BYTES
-    if blocks <= 1.5 * gpu.processors and results <= 64 * 128:
+    plain = bool(product.plain_input())
+    if blocks <= gpu.processors and results <= 64 * 128:
         # Latency rules here, so as much of the sum as fits is in flight at once.
-        for bulk in (True, False)[: 2 if product.plain_input() else 1]:
-            tile = pipelined(room // 3 // step_bytes, room, 4, bulk and bool(product.plain_input()))
-            yield tile
-            if blocks <= gpu.processors and has_engine and (tile.stages - 1) * tile.depth * step_bytes < room / 2:
-                yield replace(tile, alone=True)
+        tile = pipelined(256, 1, 4, plain and rows >= 64)
+        yield tile
+        if has_engine and (tile.stages - 1) * tile.depth * step_bytes < gpu.shared_bytes / 2:
+            yield replace(tile, alone=True)
+        yield pipelined(256, 2, 4, tile.bulk) if results < 64 * 64 else replace(tile, warps=8)
     else:
-        deepest, large = 128 // product.dtype.itemsize, results > 128 * 128
-        shared = room if (large and rows > 64) or blocks <= gpu.processors else room / 2
-        yield pipelined(deepest, min(shared, 5 * step_bytes * deepest), 8 if large and rows > 64 else 4, True)
-        yield pipelined(deepest, min(room, 3 * step_bytes * deepest), 8 if rows >= 128 else 4, results == 128 * 128 and bool(product.plain_input()))
+        # A block alone leaves the tensor cores idle at each barrier, so two or three share them.
+        deepest = 128 // product.dtype.itemsize
+        if results > 128 * 128:
+            yield pipelined(deepest, 1, 8, True)
+        elif rows >= 128:
+            yield pipelined(deepest, 2, 8, plain, 128)
+            yield pipelined(deepest, 2, 4, True)
+        else:
+            yield pipelined(deepest, 2, 4, True)
+            yield pipelined(deepest, 3, 4, plain, 168 if results <= 64 * 192 else None)

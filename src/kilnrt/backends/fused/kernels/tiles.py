@@ -25,6 +25,7 @@ class Gpu:
 class Tile:
     """`depth` is the step along a product's sum, and `splits` shares that sum among blocks.
 
+    `registers` caps those of a thread, so that more blocks fit a multiprocessor.
     `bulk` reads through Hopper's copy engine. `alone` asks for over half of the shared memory: blocks that
     start early would otherwise crowd onto the multiprocessors that the previous kernel left idle.
     """
@@ -35,6 +36,7 @@ class Tile:
     warps: int = 4
     stages: int = 1
     splits: int = 1
+    registers: int | None = None
     bulk: bool = False
     alone: bool = False
 
