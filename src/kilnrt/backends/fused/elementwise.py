@@ -21,6 +21,7 @@ ARITHMETIC: dict[Any, str] = {
     aten.mul.Tensor: "{0} * {1}",
     aten.mul.Scalar: "{0} * {1}",
     aten.div.Tensor: "{0} / {1}",
+    aten.reciprocal.default: "1 / {0}",
     aten.neg.default: "-{0}",
     aten.abs.default: "tl.abs({0})",
     aten.maximum.default: "tl.maximum({0}, {1}, tl.PropagateNan.ALL)",

@@ -129,7 +129,8 @@ class _Fusion:
         depth: dict[Node, int] = {}
         for node in self.region.nodes:
             depth[node] = 1 + max((depth.get(source, 0) for source in node.all_input_nodes), default=0)
-            is_free = is_op(node, *VIEWS, *NORMS) or not any(map(is_tensor, node.all_input_nodes))
+            reads_nothing = not any(map(is_tensor, node.all_input_nodes))
+            is_free = is_op(node, *VIEWS, *NORMS) or reads_nothing or value(node).ndim == 0
             if node not in self.claimed and (depth[node] > _MAX_DEPTH or (not is_free and self._readers(node) > 1)):
                 self.kept.add(node)
             if node in self.kept:

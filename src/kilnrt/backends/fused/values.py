@@ -31,9 +31,16 @@ class Values(Indexer):
     def __init__(self, schedule: Schedule, task: Task, writer: Writer) -> None:
         super().__init__(schedule.graph, writer)
         self.schedule, self.task = schedule, task
+        self._known: dict[Any, Term] = {}
 
     def at(self, node: Any, index: Sequence[Index], guards: Guards = ()) -> Term:
         """A float comes back as FP32."""
+        key = node, tuple(index), guards
+        if key not in self._known:
+            self._known[key] = self._generate(node, index, guards)
+        return self._known[key]
+
+    def _generate(self, node: Any, index: Sequence[Index], guards: Guards) -> Term:
         if self.is_in_memory(node):
             loaded = self._load(node, index, guards)
             return self.convert(loaded, value(node).dtype, working_type(value(node).dtype))

@@ -22,8 +22,8 @@ def candidates(schedule: Schedule, task: Task, gpu: Gpu) -> list[Tile]:
     narrowest = task.sums.group if task.sums else min(power_of_two(width), 16)
     widths = [columns for columns in (256, 128, 64, 32, 16, 8, 4, 2, 1) if columns >= narrowest]
     columns = min(widths, key=lambda columns: ceil_div(width, columns) * columns)
-    elements = (1024, 512) if count < 4096 * gpu.processors else (2048, 1024, 4096)
-    return [Tile(size // columns, columns, warps=2 if size == 512 else 4) for size in elements]
+    elements = (512, 256) if count < 4096 * gpu.processors else (2048, 1024, 4096)
+    return [Tile(size // columns, columns, warps=min(size // 256, 4)) for size in elements]
 
 
 def generate(schedule: Schedule, task: Task, tile: Tile, gpu: Gpu) -> Kernel:
