@@ -35,7 +35,10 @@ def main():
     figures = {"idle_import_mib": peak_mib()}
     with torch.device("cuda"):
         model = transformers.BertModel(transformers.BertConfig()).eval()
-        inputs = {"input_ids": torch.randint(0, 30000, (1, 128)), "attention_mask": (torch.arange(128) < 100).long()[None]}
+        inputs = {
+            "input_ids": torch.randint(0, 30000, (1, 128)),
+            "attention_mask": (torch.arange(128) < 100).long()[None],
+        }
     model(**inputs)
     figures["weights_mib"] = sum(parameter.nbytes for parameter in model.parameters()) / 2**20
     figures["after_one_eager_call_mib"] = peak_mib()
@@ -45,13 +48,23 @@ def main():
             figures[f"peak_after_{event.name.replace(' ', '_')}_mib"] = peak_mib()
 
     start = time.perf_counter()
-    fast = kilnrt.compile(model, inputs, precision=arguments.precision, backends=arguments.backends, on_event=note_peak)
-    figures |= {"compile_s": time.perf_counter() - start, "peak_mib": peak_mib(), "stages_s": fast.report.seconds}
+    fast = kilnrt.compile(
+        model, inputs, precision=arguments.precision, backends=arguments.backends, on_event=note_peak
+    )
+    figures |= {
+        "compile_s": time.perf_counter() - start,
+        "peak_mib": peak_mib(),
+        "stages_s": fast.report.seconds,
+    }
 
     (graph,) = fast._executor.replayers[0].graphs.values()
     calls = {"call": lambda: fast(**inputs), "replay": lambda: driver.cuGraphLaunch(graph.executable, 0)}
     latency = interleaved_ms(calls, torch.device("cuda"))
-    figures |= {"plan": fast.report.plan, "call_ms": latency["call"], "added_us": (latency["call"] - latency["replay"]) * 1e3}
+    figures |= {
+        "plan": fast.report.plan,
+        "call_ms": latency["call"],
+        "added_us": (latency["call"] - latency["replay"]) * 1e3,
+    }
 
     with tempfile.TemporaryDirectory() as folder:
         fast.save(path := Path(folder) / "bert.kiln")

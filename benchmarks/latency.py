@@ -62,7 +62,10 @@ def measure(entries):
         context.Process(target=serve, args=(theirs, *key)).start()
         theirs.close()
         workers[key] = ours
-    results = {key: dict(zip(("model", "batch", "runner"), key, strict=True)) | _receive(w) for key, w in workers.items()}
+    results = {
+        key: dict(zip(("model", "batch", "runner"), key, strict=True)) | _receive(w)
+        for key, w in workers.items()
+    }
     for row in rows:
         times = {key: [] for key in workers if key[:2] == row and "failure" not in results[key]}
         for _ in range(ROUNDS):
@@ -91,9 +94,15 @@ def show(results):
         if "failure" in result:
             print(head, "failed:", result["failure"][-600:])
             continue
-        row = [r for r in results if (r["model"], r["batch"]) == (result["model"], result["batch"]) and "ms" in r]
+        row = [
+            r for r in results if (r["model"], r["batch"]) == (result["model"], result["batch"]) and "ms" in r
+        ]
         peers = [r["ms"] for r in row if "report" not in r]
-        verdict = f"{min(peers) / result['ms']:.2f} ({result['report']['plan']})" if peers and "report" in result else ""
+        verdict = (
+            f"{min(peers) / result['ms']:.2f} ({result['report']['plan']})"
+            if peers and "report" in result
+            else ""
+        )
         print(f"{head}{result['ms']:8.3f}{result['error']:9.4f}{result['compile_s']:11.1f}  {verdict}")
 
 

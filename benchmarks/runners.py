@@ -50,7 +50,9 @@ def tensorrt_onnx(model, x):
     parser = trt.OnnxParser(network, logger)
     assert parser.parse(exported.model_proto.SerializeToString()), parser.get_error(0)
     runtime = trt.Runtime(logger)
-    engine = runtime.deserialize_cuda_engine(builder.build_serialized_network(network, builder.create_builder_config()))
+    engine = runtime.deserialize_cuda_engine(
+        builder.build_serialized_network(network, builder.create_builder_config())
+    )
     context = engine.create_execution_context()
     input_name, output_name = map(engine.get_tensor_name, range(2))
     output = torch.empty(tuple(context.get_tensor_shape(output_name)), dtype=torch.half, device="cuda")

@@ -16,7 +16,9 @@ def linear(draw):
         hidden = F.gelu(a(x))
         return b(hidden).tanh() * 2 + x, hidden.transpose(1, 2)
 
-    return Function(function, a=nn.Linear(depth, width), b=nn.Linear(width, depth, bias=False)), [(draw(1, 70), depth)]
+    return Function(function, a=nn.Linear(depth, width), b=nn.Linear(width, depth, bias=False)), [
+        (draw(1, 70), depth)
+    ]
 
 
 def deep_linear(draw):
@@ -42,7 +44,13 @@ def norms(draw):
         x = second(a(x) + x)
         return third(b(x) + x), x.transpose(1, 2) * 2, third(x[:, :1] * 2)
 
-    layers = [nn.LayerNorm(width), nn.Linear(width, width), nn.LayerNorm(width), nn.Linear(width, width), nn.LayerNorm(width)]
+    layers = [
+        nn.LayerNorm(width),
+        nn.Linear(width, width),
+        nn.LayerNorm(width),
+        nn.Linear(width, width),
+        nn.LayerNorm(width),
+    ]
     return Function(function, **dict(zip("abcde", layers, strict=True))), [(draw(2, 40), width)]
 
 
@@ -117,7 +125,13 @@ def _text(model, draw):
     return Function(function, model=model), [(draw(2, 40),)]
 
 
-_SMALL = {"vocab_size": 100, "hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4, "intermediate_size": 96}
+_SMALL = {
+    "vocab_size": 100,
+    "hidden_size": 64,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "intermediate_size": 96,
+}
 
 
 def bert(draw):
@@ -125,12 +139,17 @@ def bert(draw):
 
 
 def gpt2(draw):
-    config = transformers.GPT2Config(vocab_size=100, n_embd=64, n_layer=2, n_head=4, use_cache=False, bos_token_id=0, eos_token_id=0)
+    config = transformers.GPT2Config(
+        vocab_size=100, n_embd=64, n_layer=2, n_head=4, use_cache=False, bos_token_id=0, eos_token_id=0
+    )
     return _text(transformers.GPT2Model(config), draw)
 
 
 def llama(draw):
-    return _text(transformers.LlamaModel(transformers.LlamaConfig(**_SMALL, num_key_value_heads=2, use_cache=False)), draw)
+    return _text(
+        transformers.LlamaModel(transformers.LlamaConfig(**_SMALL, num_key_value_heads=2, use_cache=False)),
+        draw,
+    )
 
 
 def vit(draw):
@@ -140,7 +159,20 @@ def vit(draw):
 
 CASES = {
     case.__name__: case
-    for case in (linear, deep_linear, gated, norms, attention, convolutions, mobile, elementwise, bert, gpt2, llama, vit)
+    for case in (
+        linear,
+        deep_linear,
+        gated,
+        norms,
+        attention,
+        convolutions,
+        mobile,
+        elementwise,
+        bert,
+        gpt2,
+        llama,
+        vit,
+    )
 }
 
 

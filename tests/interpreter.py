@@ -11,7 +11,13 @@ from kilnrt.backends.fused.lowering import Lowering
 from kilnrt.core.sizes import evaluate
 from kilnrt.runtime.kernels import place
 
-_TYPES = {"*fp16": torch.half, "*fp32": torch.float, "*i32": torch.int32, "*i64": torch.int64, "*i1": torch.bool}
+_TYPES = {
+    "*fp16": torch.half,
+    "*fp32": torch.float,
+    "*i32": torch.int32,
+    "*i64": torch.int64,
+    "*i1": torch.bool,
+}
 
 
 class InterpretedStep:
@@ -31,23 +37,41 @@ class InterpretedStep:
 
     def run(self, inputs, sizes):
         layout, named = self.layout, dict(zip(self.layout.dims, sizes, strict=True))
-        outputs = [torch.empty([evaluate(s, named) for s in b.shape], dtype=getattr(torch, b.dtype)) for b in layout.outputs]
-        buffers = [tensor.contiguous().reshape(-1).view(torch.uint8) for tensor in (*inputs, *outputs, *self.constants)]
+        outputs = [
+            torch.empty([evaluate(s, named) for s in b.shape], dtype=getattr(torch, b.dtype))
+            for b in layout.outputs
+        ]
+        buffers = [
+            tensor.contiguous().reshape(-1).view(torch.uint8)
+            for tensor in (*inputs, *outputs, *self.constants)
+        ]
         for output in buffers[len(inputs) : len(inputs) + len(outputs)]:
             output.fill_(255)
         counts = [evaluate(count, named) for count in layout.temporaries]
-        offsets, total = place(counts, [[b - len(buffers) for b in launch.buffers if b >= len(buffers)] for launch in layout.launches])
+        offsets, total = place(
+            counts,
+            [[b - len(buffers) for b in launch.buffers if b >= len(buffers)] for launch in layout.launches],
+        )
         arena = torch.full([total], 255, dtype=torch.uint8)
         buffers += [arena[offset : offset + count] for offset, count in zip(offsets, counts, strict=True)]
         for launch in layout.launches:
             function, signature = self.kernels[launch.binary]
-            pointers = [buffers[number].view(_TYPES[kind]) for number, kind in zip(launch.buffers, signature, strict=False)]
+            pointers = [
+                buffers[number].view(_TYPES[kind])
+                for number, kind in zip(launch.buffers, signature, strict=False)
+            ]
             matrices = [
                 TensorDescriptor.from_tensor(
-                    pointers[matrix.buffer].as_strided((evaluate(matrix.rows, named), matrix.columns), (matrix.columns, 1)),
+                    pointers[matrix.buffer].as_strided(
+                        (evaluate(matrix.rows, named), matrix.columns), (matrix.columns, 1)
+                    ),
                     list(map(int, re.findall(r"[\[,](\d+)", kind))),
                 )
-                for matrix, kind in zip(launch.matrices, signature[len(pointers) + 2 + len(launch.sizes) :], strict=True)
+                for matrix, kind in zip(
+                    launch.matrices, signature[len(pointers) + 2 + len(launch.sizes) :], strict=True
+                )
             ]
-            function[(evaluate(launch.blocks, named),)](*pointers, arena, 0, *(evaluate(s, named) for s in launch.sizes), *matrices)
+            function[(evaluate(launch.blocks, named),)](
+                *pointers, arena, 0, *(evaluate(s, named) for s in launch.sizes), *matrices
+            )
         return outputs

@@ -10,7 +10,16 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from support import CustomInTheMiddle, Function, assert_close, backends_of, compile_on, mlp, shift, trained_like
+from support import (
+    CustomInTheMiddle,
+    Function,
+    assert_close,
+    backends_of,
+    compile_on,
+    mlp,
+    shift,
+    trained_like,
+)
 from torch import nn
 
 import kilnrt
@@ -64,9 +73,17 @@ class TestSizes:
             compile_on("cpu", mlp(), [Input((2, Dim("width", min=8, opt=16, max=32)))])
 
     def test_dynamic_height_and_width(self, device):
-        layers = [nn.Conv2d(3, 8, 3, 2, 1), nn.ReLU(), nn.MaxPool2d(2), nn.Conv2d(8, 8, 3, 2, 1), nn.Upsample(scale_factor=2)]
+        layers = [
+            nn.Conv2d(3, 8, 3, 2, 1),
+            nn.ReLU(),
+            nn.MaxPool2d(2),
+            nn.Conv2d(8, 8, 3, 2, 1),
+            nn.Upsample(scale_factor=2),
+        ]
         model = nn.Sequential(*layers).to(device).eval()
-        fast = compile_on(device, model, [Input(min_shape=(1, 3, 4, 4), opt_shape=(2, 3, 32, 48), max_shape=(4, 3, 64, 96))])
+        fast = compile_on(
+            device, model, [Input(min_shape=(1, 3, 4, 4), opt_shape=(2, 3, 32, 48), max_shape=(4, 3, 64, 96))]
+        )
         for shape in [(1, 3, 4, 4), (3, 3, 17, 17), (2, 3, 8, 95)]:
             assert_close(fast(x := torch.randn(shape, device=device)), model(x), 3e-3)
 
@@ -218,7 +235,9 @@ class TestCudaGraphs:
                 (torch.randn(256, 256, device="cuda") @ torch.randn(256, 256, device="cuda")).sum().item()
             errors.append(0.0)
 
-        threads = [threading.Thread(target=unrelated)] + [threading.Thread(target=serve, args=[n + 1]) for n in range(8)]
+        threads = [threading.Thread(target=unrelated)] + [
+            threading.Thread(target=serve, args=[n + 1]) for n in range(8)
+        ]
         for thread in threads:
             thread.start()
         for thread in reversed(threads):
@@ -248,7 +267,13 @@ class Flexible(nn.Module):
     def forward(self, batch, table, mode, double=False, bias=None, label="none"):
         y = batch.x * batch.scale + (table["a"] if mode is Mode.ADD else -table["a"]) * table["n"][1]
         y = y * 2 if double else y
-        return {"batch": Batch(y, 0.5), "pair": Pair(y + 1, None), "top": y.max(1), "rows": y.shape[0], "tag": label}
+        return {
+            "batch": Batch(y, 0.5),
+            "pair": Pair(y + 1, None),
+            "top": y.max(1),
+            "rows": y.shape[0],
+            "tag": label,
+        }
 
 
 class TestArguments:
@@ -262,11 +287,21 @@ class TestArguments:
         fast, table = compiled
         arguments = Batch(rows(3, device), 3.0), table, Mode.ADD
         wanted = Flexible()(*arguments, double=True)
-        by_name = fast(double=True, mode=Mode.ADD, table=dict(reversed(table.items())), batch=arguments[0], bias=None)
+        by_name = fast(
+            double=True, mode=Mode.ADD, table=dict(reversed(table.items())), batch=arguments[0], bias=None
+        )
         for found in (fast(*arguments, True), by_name):
             assert list(map(type, found.values())) == list(map(type, wanted.values()))
-            assert (found["rows"], found["tag"], found["pair"].right, found["batch"].scale) == (3, "none", None, 0.5)
-            assert_close([found["batch"].x, found["pair"].left, *found["top"]], [wanted["batch"].x, wanted["pair"].left, *wanted["top"]])
+            assert (found["rows"], found["tag"], found["pair"].right, found["batch"].scale) == (
+                3,
+                "none",
+                None,
+                0.5,
+            )
+            assert_close(
+                [found["batch"].x, found["pair"].left, *found["top"]],
+                [wanted["batch"].x, wanted["pair"].left, *wanted["top"]],
+            )
 
     def test_a_changed_value_never_gets_the_old_branch(self, compiled, device):
         fast, table = compiled
@@ -294,7 +329,12 @@ class TestArguments:
         with torch.inference_mode():
             fast = compile_on(device, model, [Input((BATCH, 16))], backends=["eager"])
         wanted = model(x := rows(3, device))
-        for context in (torch.enable_grad, torch.inference_mode, lambda: torch.autocast(device), torch.enable_grad):
+        for context in (
+            torch.enable_grad,
+            torch.inference_mode,
+            lambda: torch.autocast(device),
+            torch.enable_grad,
+        ):
             with context():
                 found = fast(x.clone().requires_grad_())
             assert_close(found, wanted)

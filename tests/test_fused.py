@@ -29,7 +29,11 @@ each_case = pytest.mark.parametrize("name", CASES)
 
 def partitioned(model, shapes, batch, dtype):
     options, inputs = Options(min_block_size=1), [kilnrt.Input((batch, *shape), dtype) for shape in shapes]
-    return split(prepare(copy.deepcopy(model).to(dtype), inputs, None, "cpu", options, Events()).graph, "fused", options)
+    return split(
+        prepare(copy.deepcopy(model).to(dtype), inputs, None, "cpu", options, Events()).graph,
+        "fused",
+        options,
+    )
 
 
 def assert_as_good_as_pytorch(found, model, inputs):
@@ -40,20 +44,28 @@ def assert_as_good_as_pytorch(found, model, inputs):
         copy.deepcopy(model).to(dtype)(*inputs),
         copy.deepcopy(model).double()(*(x.double() for x in inputs)),
     )
-    for ours, theirs, truth in zip(*(r if isinstance(r, tuple | list) else [r] for r in results), strict=True):
+    for ours, theirs, truth in zip(
+        *(r if isinstance(r, tuple | list) else [r] for r in results), strict=True
+    ):
         assert (ours.shape, ours.dtype) == (theirs.shape, theirs.dtype)
         if ours.is_floating_point():
-            assert relative_error(ours, truth) <= max(2 * relative_error(theirs, truth), 16 * torch.finfo(torch.float32).eps, torch.finfo(dtype).eps)
+            assert relative_error(ours, truth) <= max(
+                2 * relative_error(theirs, truth), 16 * torch.finfo(torch.float32).eps, torch.finfo(dtype).eps
+            )
         else:
             assert ours.equal(theirs)
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="the compiled kernels are tested instead")
 @each_case
-@pytest.mark.parametrize(("seed", "dtype"), [(0, torch.half), (1, torch.half), (2, torch.float), (3, torch.half)], ids=str)
+@pytest.mark.parametrize(
+    ("seed", "dtype"), [(0, torch.half), (1, torch.half), (2, torch.float), (3, torch.half)], ids=str
+)
 def test_in_the_interpreter(name, seed, dtype, tmp_path, monkeypatch):
     chooser, (model, shapes) = random.Random(seed), create(name, seed)
-    monkeypatch.setattr(FusedBackend, "build", lambda _, region, target: InterpretedStep(region, tmp_path, chooser))
+    monkeypatch.setattr(
+        FusedBackend, "build", lambda _, region, target: InterpretedStep(region, tmp_path, chooser)
+    )
     parts = partitioned(model, shapes, BATCH if seed % 2 else 1 + seed, dtype)
     assert [refusal.op for refusal in parts.refusals] == []
     program = build_plan(parts, Target(kilnrt.Device("cpu"), Options(), Events())).executor
@@ -64,7 +76,9 @@ def test_in_the_interpreter(name, seed, dtype, tmp_path, monkeypatch):
 
 @pytest.mark.gpu
 @each_case
-@pytest.mark.parametrize(("seed", "dtype"), [(1, torch.half), (2, torch.float), (4, torch.half), (6, torch.bfloat16)], ids=str)
+@pytest.mark.parametrize(
+    ("seed", "dtype"), [(1, torch.half), (2, torch.float), (4, torch.half), (6, torch.bfloat16)], ids=str
+)
 def test_on_the_gpu(name, seed, dtype, monkeypatch):
     """Tiles are drawn at random, outputs and temporaries start as NaN, and every replay must give the same bits."""
     chooser, (model, shapes), empty = random.Random(seed), create(name, seed), TorchArrays.empty
@@ -92,10 +106,14 @@ def test_tiles_are_tuned_once_and_loading_compiles_nothing(tmp_path):
     (model, (shape,)), stages = create("gated", 0), []
     x = torch.randn(2, *shape).cuda().half()
     for _ in range(2):
-        fast = kilnrt.compile(model.cuda().half(), (x,), backends=["fused"], cache=tmp_path, on_event=stages.append)
+        fast = kilnrt.compile(
+            model.cuda().half(), (x,), backends=["fused"], cache=tmp_path, on_event=stages.append
+        )
     fast.save(tmp_path / "model.kiln")
     assert kilnrt.load(tmp_path / "model.kiln", on_event=stages.append)(x).equal(fast(x))
-    tuned = [event.total for event in stages if isinstance(event, PhaseStarted) and event.name == "tune kernels"]
+    tuned = [
+        event.total for event in stages if isinstance(event, PhaseStarted) and event.name == "tune kernels"
+    ]
     assert tuned == [3, 0]
 
 
@@ -118,7 +136,9 @@ def test_kernels_compile_for_ampere_and_hopper(capability):
     assert [result for result in compile_all(kernels, capability) if not isinstance(result, Binary)] == []
 
 
-@pytest.mark.parametrize(("name", "kernels"), [("bert", 13), ("gpt2", 13), ("llama", 13), ("vit", 14), ("convolutions", 10)])
+@pytest.mark.parametrize(
+    ("name", "kernels"), [("bert", 13), ("gpt2", 13), ("llama", 13), ("vit", 14), ("convolutions", 10)]
+)
 def test_a_transformer_layer_is_five_kernels_and_a_convolution_one(name, kernels):
     (region,) = partitioned(*create(name, 0), 2, torch.half).regions
     assert len(Lowering(region, Gpu(90, 132, 232448)).schedule.tasks) == kernels

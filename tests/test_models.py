@@ -36,7 +36,9 @@ def test_pretrained_weights_become_one_engine(name, dynamic):
 
     small = Dim("batch", max=2), Dim("length", max=16)
     inputs = inputs_of(name, *(small if dynamic else (1, 16)))
-    precision = "fp16" if name in ("bert", "gpt2") else None  # Half-precision convolutions are slow to check on a CPU.
+    precision = (
+        "fp16" if name in ("bert", "gpt2") else None
+    )  # Half-precision convolutions are slow to check on a CPU.
     engine = kilnrt.build_engine(f"hf:{PRETRAINED[name]}", inputs, precision=precision, device="cpu")
     runtime = trt.Runtime(trt.Logger(trt.Logger.ERROR))
     header = engine[: runtime.engine_header_size]
@@ -48,10 +50,14 @@ def test_pretrained_weights_become_one_engine(name, dynamic):
 @each_kind_of_shape
 def test_one_engine_matches_the_source(name, dynamic):
     model = create(name, "cuda")[0].model
-    fast = compile_on("cuda", model, inputs_of(name, *((BATCH, LENGTH) if dynamic else (4, 128))), precision="fp16")
+    fast = compile_on(
+        "cuda", model, inputs_of(name, *((BATCH, LENGTH) if dynamic else (4, 128))), precision="fp16"
+    )
     assert backends_of(fast.report) == ["tensorrt"]
     for corner in ("min", "opt", "max"):
-        given = dict(zip(fast.signature.arguments, fast.synthetic_inputs(fast.signature.corner(corner)), strict=True))
+        given = dict(
+            zip(fast.signature.arguments, fast.synthetic_inputs(fast.signature.corner(corner)), strict=True)
+        )
         wanted = model(**given)
         with torch.autocast("cuda"):
             own_loss = relative_error(model(**given)[0], wanted[0])
@@ -64,10 +70,18 @@ def test_one_engine_matches_the_source(name, dynamic):
 @pytest.mark.gpu
 @pytest.mark.pretrained
 def test_pretrained_resnet_sees_a_cat_and_an_espresso():
-    model = transformers.ResNetForImageClassification.from_pretrained(PRETRAINED["resnet50"], dtype=torch.float32).cuda()
-    photos = [torch.tensor(photo).permute(2, 0, 1)[None] / 255 for photo in (skimage.data.chelsea(), skimage.data.coffee())]
+    model = transformers.ResNetForImageClassification.from_pretrained(
+        PRETRAINED["resnet50"], dtype=torch.float32
+    ).cuda()
+    photos = [
+        torch.tensor(photo).permute(2, 0, 1)[None] / 255
+        for photo in (skimage.data.chelsea(), skimage.data.coffee())
+    ]
     mean, deviation = torch.tensor([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]])[..., None, None]
-    images = ((torch.cat([F.interpolate(p, (224, 224), mode="bilinear", antialias=True) for p in photos]) - mean) / deviation).cuda()
+    images = (
+        (torch.cat([F.interpolate(p, (224, 224), mode="bilinear", antialias=True) for p in photos]) - mean)
+        / deviation
+    ).cuda()
     fast = compile_on("cuda", model, [Input((BATCH, 3, 224, 224), example=images)], precision="fp16")
     assert backends_of(fast.report) == ["tensorrt"]
     for batch in (images[:1], images.repeat(2, 1, 1, 1), images.repeat(8, 1, 1, 1)):

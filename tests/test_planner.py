@@ -45,7 +45,8 @@ def test_a_small_model_that_converts_whole_ignores_min_block_size():
 
 
 @pytest.mark.parametrize(
-    "name", ["relu", "aten.relu", "aten::relu", "torch.ops.aten.relu.default", torch.ops.aten.relu.default, "1"]
+    "name",
+    ["relu", "aten.relu", "aten::relu", "torch.ops.aten.relu.default", torch.ops.aten.relu.default, "1"],
 )
 def test_torch_executed_ops_as_people_spell_them(name):
     report = kilnrt.explain(mlp(), (X,), torch_executed_ops={name}, min_block_size=1)
@@ -97,7 +98,9 @@ def test_inductor_runs_and_reloads(device, tmp_path):
 @pytest.mark.gpu
 def test_the_fastest_plan_is_kept():
     model = nn.Sequential(nn.Conv2d(8, 8, 3), nn.InstanceNorm2d(8), nn.ReLU()).cuda().eval()
-    report = kilnrt.compile(model, (torch.randn(2, 8, 32, 32).cuda(),), backends=["tensorrt", "eager", "inductor"]).report
+    report = kilnrt.compile(
+        model, (torch.randn(2, 8, 32, 32).cuda(),), backends=["tensorrt", "eager", "inductor"]
+    ).report
     latencies = {plan.name: plan.latency_ms for plan in report.plans}
     assert latencies.keys() == {"tensorrt", "eager", "inductor"}
     assert latencies[report.plan] <= 1.03 * min(latencies.values())
@@ -105,7 +108,9 @@ def test_the_fastest_plan_is_kept():
 
 @pytest.mark.gpu
 def test_a_spent_time_budget_skips_later_plans():
-    report = kilnrt.compile(mlp().cuda(), (X.cuda(),), time_budget=0, backends=["tensorrt", "eager", "inductor"]).report
+    report = kilnrt.compile(
+        mlp().cuda(), (X.cuda(),), time_budget=0, backends=["tensorrt", "eager", "inductor"]
+    ).report
     assert sorted(plan.outcome for plan in report.plans) == ["chosen", "skipped", "skipped"]
 
 
@@ -121,7 +126,9 @@ def test_a_spent_time_budget_skips_later_plans():
 def test_a_bad_engine_is_dropped(relu_converter, convert, reason):
     relu_converter(convert)
     model, events = mlp().cuda(), []
-    fast = kilnrt.compile(model, (x := torch.randn(4, 16).cuda(),), backends=["tensorrt", "eager"], on_event=events.append)
+    fast = kilnrt.compile(
+        model, (x := torch.randn(4, 16).cuda(),), backends=["tensorrt", "eager"], on_event=events.append
+    )
     assert_close(fast(x), model(x))
     dropped, chosen = (event for event in events if isinstance(event, PlanDropped | PlanChosen))
     assert (dropped.plan, chosen.plan) == ("tensorrt", "eager") and reason in dropped.reason

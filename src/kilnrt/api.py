@@ -32,8 +32,8 @@ def compile(
     `model` is an `nn.Module`, an `ExportedProgram`, a `.pt2` path, "package.module:factory" or "hf:NAME".
     `inputs` is a tuple of positional arguments or a dict of named ones, holding tensors, arrays,
     `kilnrt.Input`s and plain values. The options are `precision`, `backends`, `time_budget`,
-    `torch_executed_ops`, `fp32_ops`, `min_block_size`, `require_full_compilation`, `cuda_graphs` and
-    `tensorrt`; docs/reference.md describes them.
+    `torch_executed_ops`, `fp32_ops`, `min_block_size`, `require_full_compilation`, `cuda_graphs`,
+    `cache` and `tensorrt`; docs/reference.md describes them.
     """
     started, settings, events = time.perf_counter(), Options.parse(**options), _events(on_event, progress)
     prepared = compiling.prepare(model, inputs, kwargs, device, settings, events)
@@ -41,14 +41,23 @@ def compile(
 
 
 def load(
-    path: str | os.PathLike[str], *, device: Any = None, on_event: Listeners = None, progress: bool | None = None
+    path: str | os.PathLike[str],
+    *,
+    device: Any = None,
+    on_event: Listeners = None,
+    progress: bool | None = None,
 ) -> CompiledModel:
     """Open a `.kiln` file. On another GPU or TensorRT version, it is rebuilt and verified."""
     return loading.load(path, device, _events(on_event, progress))
 
 
 def explain(
-    model: Any, inputs: Any = None, *, kwargs: Mapping[str, Any] | None = None, device: Any = None, **options: Any
+    model: Any,
+    inputs: Any = None,
+    *,
+    kwargs: Mapping[str, Any] | None = None,
+    device: Any = None,
+    **options: Any,
 ) -> Report:
     """Which parts TensorRT would take, and why it refuses the others. Nothing is built or run."""
     settings = Options.parse(**options)

@@ -84,7 +84,9 @@ def core_decompositions() -> dict[Any, Callable[..., Any]]:
 
     # These two expand to views and arithmetic, but torch leaves them out of its core set.
     extra = (torch.ops.aten.native_layer_norm.default, torch.ops.aten.native_group_norm.default)
-    return dict(torch.export.default_decompositions().materialize()) | {op: decomposition_table[op] for op in extra}
+    return dict(torch.export.default_decompositions().materialize()) | {
+        op: decomposition_table[op] for op in extra
+    }
 
 
 def trace(function: Callable[..., Any], values: Sequence[Any], mode: Any, table: Any) -> torch.fx.Graph:
@@ -95,9 +97,10 @@ def trace(function: Callable[..., Any], values: Sequence[Any], mode: Any, table:
         return make_fx(function, table)(*values).graph
 
 
-def current_stream_getter() -> Callable[[int], int]:
-    """A tenth of the cost of `torch.cuda.current_stream().cuda_stream`."""
-    return torch._C._cuda_getCurrentRawStream
+# Each is asked on every call, and costs a fraction of its public wrapper. CPU builds of torch lack them.
+current_stream: Any = getattr(torch._C, "_cuda_getCurrentRawStream", None)
+current_gpu: Any = getattr(torch._C, "_cuda_getDevice", None)
+is_capturing: Any = getattr(torch._C, "_cuda_isCurrentStreamCapturing", None)
 
 
 def copy_all(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:

@@ -27,11 +27,10 @@ class TorchArrays:
         self.gpu_id: int | None = device.index if device.type == "cuda" else None
         self._capture_stream: Any = None
         if self.gpu_id is not None:
-            self._current_stream = torch_private.current_stream_getter()
             self._pool = torch.cuda.graph_pool_handle()
 
     def stream(self) -> int:
-        return self._current_stream(self.gpu_id)  # type: ignore[arg-type]
+        return torch_private.current_stream(self.gpu_id)
 
     def empty(self, shape: Sequence[int], dtype: str) -> torch.Tensor:
         return torch.empty(shape, dtype=getattr(torch, dtype), device=self.device)
@@ -46,7 +45,9 @@ class TorchArrays:
         return torch.frombuffer(bytearray(data), dtype=torch.uint8).to(self.device)
 
     def dense(self, array: torch.Tensor) -> torch.Tensor:
-        return array if array.is_contiguous() and array.data_ptr() % _ALIGNMENT == 0 else self.clones([array])[0]
+        return (
+            array if array.is_contiguous() and array.data_ptr() % _ALIGNMENT == 0 else self.clones([array])[0]
+        )
 
     def copy(self, targets: list[Any], sources: list[Any]) -> None:
         if len(targets) == 1:
@@ -55,7 +56,10 @@ class TorchArrays:
             torch_private.copy_all(targets, sources)
 
     def clones(self, values: list[Any]) -> list[Any]:
-        return [v.clone(memory_format=torch.contiguous_format) if isinstance(v, torch.Tensor) else v for v in values]
+        return [
+            v.clone(memory_format=torch.contiguous_format) if isinstance(v, torch.Tensor) else v
+            for v in values
+        ]
 
     def buffers(self, values: list[Any]) -> list[Any]:
         with torch.inference_mode(False):  # A tensor made in inference mode cannot be written outside of it.

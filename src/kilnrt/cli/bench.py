@@ -31,6 +31,12 @@ def bench(
     times = sorted(interleaved_samples({"": call}, fast.device.to_torch(), rounds=10**6, seconds=seconds)[""])
     figures = {"min": times[0], "median": statistics.median(times), "p99": times[len(times) * 99 // 100]}
     used = {spec.name: list(tensor.shape) for spec, tensor in zip(fast.signature.inputs, inputs, strict=True)}
-    data = {"device": fast.report.device, "plan": fast.report.plan, "shapes": used, "calls": len(times), "latency_ms": figures}
+    data = {
+        "device": fast.report.device,
+        "plan": fast.report.plan,
+        "shapes": used,
+        "calls": len(times),
+        "latency_ms": figures,
+    }
     heading = printable(f"{fast.report.plan} on {fast.report.device}, {used}, {len(times)} calls")
     common.show(json, data, f"{heading}\n" + ", ".join(f"{name} {ms:.3f} ms" for name, ms in figures.items()))

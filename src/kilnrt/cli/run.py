@@ -38,7 +38,9 @@ def run(
     fast = common.open_model(model, shapes, precision, device)
     names = [spec.name for spec in fast.signature.inputs]
     inputs = common.synthetic_inputs(fast, shapes) if arrays is None else _by_name(arrays, names)
-    results = dict(zip(fast.signature.result_names, map(torch.as_tensor, fast.call_flat(inputs)), strict=True))
+    results = dict(
+        zip(fast.signature.result_names, map(torch.as_tensor, fast.call_flat(inputs)), strict=True)
+    )
     if output:
         with atomic_write(output) as file:
             np.savez(file, **{name: to_numpy(result) for name, result in results.items()})  # type: ignore[arg-type]
@@ -47,7 +49,11 @@ def run(
          "first": " ".join(f"{x:.5g}" if isinstance(x, float) else str(x) for x in result.flatten()[:_SHOWN_VALUES].tolist())}
         for name, result in results.items()
     ]  # fmt: skip
-    common.show(json, {"results": rows}, table(("result", "type", "shape", "first values"), (list(r.values()) for r in rows)))
+    common.show(
+        json,
+        {"results": rows},
+        table(("result", "type", "shape", "first values"), (list(r.values()) for r in rows)),
+    )
 
 
 def _read(path: Path) -> dict[str, Any]:

@@ -64,19 +64,27 @@ def _mismatch(manifest: Manifest, here: DeviceRecord) -> str | None:
     return None
 
 
-def _restore(manifest: Manifest, contents: saving.Contents, buffers: dict[str, bytes], device: Device, events: Events) -> CompiledModel:
+def _restore(
+    manifest: Manifest, contents: saving.Contents, buffers: dict[str, bytes], device: Device, events: Events
+) -> CompiledModel:
     target, instructions = Target(device, contents.options, events), []
     for step in manifest.steps:
         own = {key: buffers[name] for key, name in step.members.items()}
-        restored = backend_named(step.backend, contents.options).restore(Saved(step.settings, own, contents.weights.__getitem__), target)
+        restored = backend_named(step.backend, contents.options).restore(
+            Saved(step.settings, own, contents.weights.__getitem__), target
+        )
         instructions.append(Instruction(step.backend, restored, step.inputs, step.outputs, step.capturable))
     inputs = range(len(contents.signature.inputs + contents.signature.state))
-    executor = Executor(Program(inputs, instructions, manifest.outputs), target.arrays, contents.options.cuda_graphs)
+    executor = Executor(
+        Program(inputs, instructions, manifest.outputs), target.arrays, contents.options.cuda_graphs
+    )
     verify_usual(executor, contents.checks, device)
     return CompiledModel(contents, executor, device)
 
 
-def _rebuild(path: Any, contents: saving.Contents, reason: str, device: Device, events: Events, started: float) -> CompiledModel:
+def _rebuild(
+    path: Any, contents: saving.Contents, reason: str, device: Device, events: Events, started: float
+) -> CompiledModel:
     checks = contents.checks
     if not checks.checks:
         raise VerificationError(
@@ -91,5 +99,7 @@ def _rebuild(path: Any, contents: saving.Contents, reason: str, device: Device, 
         raise FileError(f"The graph in {path} cannot be read by this torch: {summary(error)}") from error
     checks.precision = coarsest_precision(graph, checks.precision, device.type != "cpu")
     options = replace(contents.options, tensorrt=replace(contents.options.tensorrt, library=None))
-    report = Report(str(device.record()), contents.report.precision, notes=[f"Rebuilt on loading, because {reason}."])
+    report = Report(
+        str(device.record()), contents.report.precision, notes=[f"Rebuilt on loading, because {reason}."]
+    )
     return plan_model(graph, checks, contents.state, device, options, events, report, started)

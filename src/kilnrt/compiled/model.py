@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import operator
 import os
 from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext
@@ -17,12 +18,14 @@ from kilnrt.core.errors import InputError
 from kilnrt.core.signature import Signature, Sizes
 from kilnrt.ir.nodes import dtype_name
 from kilnrt.ir.symbolic import points
-from kilnrt.ir.tensors import to_numpy, to_tensor
+from kilnrt.ir.tensors import placed, to_numpy, to_tensor
 from kilnrt.planner.synthetic import generate
 from kilnrt.reports.report import Report
 from kilnrt.runtime.executor import Executor
+from kilnrt.torch_private import current_gpu, is_capturing
 
 _MAX_KNOWN_CALLS = 4096
+_traits = operator.attrgetter("shape", "dtype", "device", "requires_grad")
 
 
 class CompiledModel:
@@ -46,7 +49,7 @@ class CompiledModel:
     def call_flat(self, leaves: list[Any]) -> list[Any]:
         """Takes one tensor for each of `signature.inputs`, and returns one for each of its `result_names`."""
         try:
-            key = tuple([(leaf.shape, leaf.dtype, leaf.device, leaf.requires_grad) for leaf in leaves])
+            key = tuple(map(_traits, leaves))
         except AttributeError:
             key = None
         sizes = self._known_calls.get(key)
@@ -91,15 +94,17 @@ class CompiledModel:
             save(path, self._contents, self._executor.program, self.device)
 
     def __repr__(self) -> str:
-        inputs = ", ".join(f"{s.name}: {s.dtype}{self.signature.shape_text(s)}" for s in self.signature.inputs)
+        inputs = ", ".join(
+            f"{s.name}: {s.dtype}{self.signature.shape_text(s)}" for s in self.signature.inputs
+        )
         return f"<CompiledModel ({inputs}) on {self.device}, plan {self.report.plan}>"
 
     def _run(self, tensors: list[torch.Tensor], sizes: Sizes) -> list[Any]:
         gpu_id = self.device.gpu_id
-        if gpu_id is not None and gpu_id != torch.cuda.current_device():
+        if gpu_id is not None and gpu_id != current_gpu():
             with on_device(self.device):
                 return self._run(tensors, sizes)
-        if gpu_id is not None and torch.cuda.is_current_stream_capturing():
+        if gpu_id is not None and is_capturing():
             return self._executor.run_in_callers_capture(tensors, sizes)
         return self._executor.run(tensors, sizes)
 
@@ -111,8 +116,8 @@ class CompiledModel:
         given += self.state.values()
         sizes = signature.resolve((tensor.shape, dtype_name(tensor.dtype)) for tensor in given)
         self._refuse_aliased_writes(leaves, given)
-        placed = self._placed(given)
-        results = self._run(placed, sizes)
+        moved = placed(given, signature, self._torch_device)
+        results = self._run(moved, sizes)
         count = len(signature.result_names)
         for position, update in zip(signature.writes, results[count:], strict=True):
             given[position].copy_(update)
@@ -121,7 +126,7 @@ class CompiledModel:
             return [to_numpy(item) if isinstance(item, torch.Tensor) else item for item in results]
         if on_host and signature.source_on_cpu and self.device.type != "cpu":
             return [item.cpu() if isinstance(item, torch.Tensor) else item for item in results]
-        as_is = all(new is old for new, old in zip(placed, given, strict=True)) and not signature.writes
+        as_is = all(new is old for new, old in zip(moved, given, strict=True)) and not signature.writes
         if as_is and all(isinstance(leaf, torch.Tensor) and not leaf.requires_grad for leaf in leaves):
             if len(self._known_calls) >= _MAX_KNOWN_CALLS:
                 self._known_calls.clear()
@@ -129,11 +134,11 @@ class CompiledModel:
         return results
 
     def _synthetic(self, sizes: Sizes) -> list[torch.Tensor]:
-        return self._placed(generate(self.signature, self._contents.checks.fills, sizes, 0))
-
-    def _placed(self, tensors: list[torch.Tensor]) -> list[torch.Tensor]:
-        specs = self.signature.inputs + self.signature.state
-        return [t.to("cpu" if spec.on_host else self._torch_device) for t, spec in zip(tensors, specs, strict=True)]
+        return placed(
+            generate(self.signature, self._contents.checks.fills, sizes, 0),
+            self.signature,
+            self._torch_device,
+        )
 
     def _refuse_aliased_writes(self, leaves: list[Any], given: list[torch.Tensor]) -> None:
         """The graph reads each input as it was before the call, so a write must not show through another."""
@@ -145,7 +150,9 @@ class CompiledModel:
                     raise InputError(f"The model writes to {name!r}, so it must be a plain, writable array.")
             for other, tensor in enumerate(given):
                 if other != position and _overlap(written, tensor):
-                    raise InputError(f"The model writes to {name!r}, which shares memory with {specs[other].name!r}.")
+                    raise InputError(
+                        f"The model writes to {name!r}, which shares memory with {specs[other].name!r}."
+                    )
 
     def _sizes_from(self, named: Mapping[str, int]) -> Sizes:
         dims = {dim.name: dim for dim in self.signature.dims}

@@ -82,8 +82,13 @@ def save(path: str | os.PathLike[str], contents: Contents, program: Program, dev
         slots = instruction.inputs, instruction.outputs
         steps.append(SavedStep(instruction.backend, *slots, instruction.capturable, settings, names))
     members["checks.json"], expected = _store_checks(contents.checks)
-    state = {str(index): tensor.to("cpu", copy=True).contiguous() for index, tensor in enumerate(contents.state.values())}
-    shards = {f"weights/{number}.safetensors": shard for number, shard in enumerate(_shards(contents.weights))}
+    state = {
+        str(index): tensor.to("cpu", copy=True).contiguous()
+        for index, tensor in enumerate(contents.state.values())
+    }
+    shards = {
+        f"weights/{number}.safetensors": shard for number, shard in enumerate(_shards(contents.weights))
+    }
     manifest = Manifest(
         format=FORMAT_VERSION,
         versions=installed_versions(),
@@ -115,17 +120,27 @@ def read(path: str | os.PathLike[str], device: torch.device) -> tuple[Manifest, 
                 raise FileError(f"{path} is damaged: {name}: {error}") from error
 
         signature, graph, state = manifest.signature, reader.json("graph.json"), tensors("state.safetensors")
-        stored_options = manifest.options | {"cache": True, "tensorrt": manifest.options["tensorrt"] | _NO_PATHS}
+        stored_options = manifest.options | {
+            "cache": True,
+            "tensorrt": manifest.options["tensorrt"] | _NO_PATHS,
+        }
         contents = Contents(
             signature,
             msgspec.convert(stored_options, Options),
             msgspec.convert(manifest.report, Report),
             lambda: graph,
             {name: tensor for file in manifest.weight_files for name, tensor in tensors(file).items()},
-            {s.name: state[str(i)].to("cpu" if s.on_host else device, copy=True) for i, s in enumerate(signature.state)},
+            {
+                s.name: state[str(i)].to("cpu" if s.on_host else device, copy=True)
+                for i, s in enumerate(signature.state)
+            },
             _load_checks(signature, reader.json("checks.json"), tensors("checks.safetensors")),
         )
-        return manifest, contents, {name: reader.read(name) for s in manifest.steps for name in s.members.values()}
+        return (
+            manifest,
+            contents,
+            {name: reader.read(name) for s in manifest.steps for name in s.members.values()},
+        )
 
 
 # A file neither records this machine's paths nor chooses where its reader writes.
@@ -150,11 +165,21 @@ def _shards(weights: dict[str, torch.Tensor]) -> list[dict[str, torch.Tensor]]:
 
 def _store_checks(checks: Checks) -> tuple[Any, dict[str, torch.Tensor]]:
     stored = tuple(
-        _StoredCheck(c.sizes, c.seed or 0, tuple(e.shape for e in c.expected), tuple(e.stride for e in c.expected), tuple(c.losses()))
+        _StoredCheck(
+            c.sizes,
+            c.seed or 0,
+            tuple(e.shape for e in c.expected),
+            tuple(e.stride for e in c.expected),
+            tuple(c.losses()),
+        )
         for c in checks.checks
     )
-    values = {f"{i}.{j}": e.values for i, check in enumerate(checks.checks) for j, e in enumerate(check.expected)}
-    summary = _StoredChecks(checks.reference, checks.precision, checks.fills, tuple(checks.exact), checks.draws_random, stored)
+    values = {
+        f"{i}.{j}": e.values for i, check in enumerate(checks.checks) for j, e in enumerate(check.expected)
+    }
+    summary = _StoredChecks(
+        checks.reference, checks.precision, checks.fills, tuple(checks.exact), checks.draws_random, stored
+    )
     return msgspec.to_builtins(summary), values
 
 
@@ -170,4 +195,6 @@ def _load_checks(signature: Signature, data: Any, values: dict[str, torch.Tensor
         )
         for i, check in enumerate(stored.checks)
     ]
-    return Checks(signature, stored.reference, stored.precision, stored.fills, stored.exact, checks, stored.draws_random)
+    return Checks(
+        signature, stored.reference, stored.precision, stored.fills, stored.exact, checks, stored.draws_random
+    )

@@ -35,7 +35,9 @@ def plain_engine(prepared: Prepared, options: Options, events: Events) -> bytes:
         name = (signature.inputs + signature.state)[signature.writes[0]].name
         raise BuildError(f"The model writes to {name!r}, which a plain engine cannot. Use kilnrt.compile.")
     if not all(isinstance(item, Node) and is_tensor(item) for item in prepared.graph.outputs):
-        raise BuildError("The model returns a number that depends on its sizes. An engine returns tensors alone.")
+        raise BuildError(
+            "The model returns a number that depends on its sizes. An engine returns tensors alone."
+        )
     checks, device = reference_checks(prepared, options, events), prepared.device
     parts = split(prepared.graph, "tensorrt", options)
     parts.require_full()
@@ -48,7 +50,11 @@ def plain_engine(prepared: Prepared, options: Options, events: Events) -> bytes:
     with on_device(device), events.stage("verify"):
         target = Target(device, options, events)
         on_cpu = device.type == "cpu"
-        step = TorchBackend(compiled=False).build(region, target) if on_cpu else EngineStep(library, plan, layout, target.arrays)
+        step = (
+            TorchBackend(compiled=False).build(region, target)
+            if on_cpu
+            else EngineStep(library, plan, layout, target.arrays)
+        )
         for check in checks.checks:
             try:
                 checks.verify(check, step.run, device.to_torch())

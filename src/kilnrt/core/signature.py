@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from kilnrt.core import sizes
@@ -48,6 +49,13 @@ class Signature:
 
     def bind(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
         """The tensors of a call, in the order of `inputs`."""
+        if self._all_tensors and len(args) + len(kwargs) == len(
+            self.arguments
+        ):  # The common call, kept short.
+            if not kwargs and self._in_order:
+                return list(args)
+            if not args and kwargs.keys() == self.arguments.keys():
+                return [kwargs[name] for name in self.arguments]
         given = dict(zip(self.parameters, args, strict=False))
         given.update(kwargs)
         if len(given) != len(args) + len(kwargs):
@@ -116,6 +124,14 @@ class Signature:
 
     def sizes_text(self, values: Sizes) -> str:
         return ", ".join(f"{name}={value}" for name, value in self.named(values).items())
+
+    @cached_property
+    def _all_tensors(self) -> bool:
+        return all(structure.kind == "leaf" for structure in self.arguments.values())
+
+    @cached_property
+    def _in_order(self) -> bool:
+        return tuple(self.arguments) == self.parameters[: len(self.arguments)]
 
     def _takes(self) -> str:
         return f"It takes {', '.join(self.arguments) or 'no arguments'}."

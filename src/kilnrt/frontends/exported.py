@@ -30,7 +30,9 @@ class ExportedModule(nn.Module):
 
     def default_inputs(self) -> dict[str, Any]:
         for name, given in self.inputs.items():
-            if isinstance(given, Input) and any(isinstance(s, Dim) and s.max == _UNBOUNDED for s in given.shape):
+            if isinstance(given, Input) and any(
+                isinstance(s, Dim) and s.max == _UNBOUNDED for s in given.shape
+            ):
                 raise CaptureError(
                     f"The input {name!r} was exported with no largest size. Give its range with kilnrt.Input, "
                     "or with --min-shapes, --opt-shapes and --max-shapes."
@@ -46,7 +48,9 @@ class ExportedModule(nn.Module):
                 body = node.meta.get("body")
                 results[node] = to_module(body, {}) if body else operator.attrgetter(node.target)(self.root)
             elif node.op == "call_function":
-                with torch_private.annotated(origins=node.meta.get("origins") or read_origins(op_name(node), node.meta)):
+                with torch_private.annotated(
+                    origins=node.meta.get("origins") or read_origins(op_name(node), node.meta)
+                ):
                     results[node] = apply(node, results.__getitem__)
         return self.graph.process_outputs(fx.map_arg(self.graph.output_node().args[0], results.__getitem__))
 
@@ -73,7 +77,10 @@ def from_program(program: torch.export.ExportedProgram) -> ExportedModule:
 
     fakes = [value(node) for node in module.graph.find_nodes(op="placeholder")]
     examples = torch_private.tree_leaves(program.example_inputs) if program.example_inputs else fakes
-    real = [None if example is fake and torch.is_tensor(fake) else example for fake, example in zip(fakes, examples, strict=True)]
+    real = [
+        None if example is fake and torch.is_tensor(fake) else example
+        for fake, example in zip(fakes, examples, strict=True)
+    ]
     args, kwargs = program.call_spec.in_spec.unflatten(list(map(describe, fakes, real)))
     names = inspect.signature(module.forward).parameters
     return ExportedModule(module, module.graph, dict(zip(names, [*args, *kwargs.values()], strict=True)))

@@ -14,7 +14,17 @@ from torch.fx import Node
 from kilnrt import torch_private
 from kilnrt.core import sizes
 from kilnrt.core.signature import Signature
-from kilnrt.ir.nodes import ancestors, apply, aten, fill_arguments, is_aten, is_random, is_weight, tensors, value
+from kilnrt.ir.nodes import (
+    ancestors,
+    apply,
+    aten,
+    fill_arguments,
+    is_aten,
+    is_random,
+    is_weight,
+    tensors,
+    value,
+)
 from kilnrt.ir.origins import Origin, origins
 from kilnrt.ir.symbolic import from_sympy
 from kilnrt.ir.weights import Weights
@@ -44,7 +54,9 @@ class Graph:
         placeholders = list(self.fx.find_nodes(op="placeholder"))
         count = len(placeholders) - len(self.signature.dims)
         self.inputs: list[Node] = placeholders[:count]
-        self.dims = {dim.name: node for dim, node in zip(self.signature.dims, placeholders[count:], strict=True)}
+        self.dims = {
+            dim.name: node for dim, node in zip(self.signature.dims, placeholders[count:], strict=True)
+        }
 
     @property
     def outputs(self) -> list[Any]:
@@ -86,7 +98,9 @@ class Graph:
         results: dict[Node, Any] = {}
         for step in steps:
             known = is_weight(step)
-            results[step] = self.weights.evaluate(str(step.target)) if known else apply(step, results.__getitem__)
+            results[step] = (
+                self.weights.evaluate(str(step.target)) if known else apply(step, results.__getitem__)
+            )
         return results[node]
 
     @contextmanager

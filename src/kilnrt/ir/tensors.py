@@ -1,11 +1,13 @@
 """Other libraries' arrays as torch tensors."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import torch
 
 from kilnrt.core.errors import InputError
+from kilnrt.core.signature import Signature
 
 
 def is_array(value: Any) -> bool:
@@ -34,3 +36,9 @@ def to_numpy(tensor: torch.Tensor) -> np.ndarray:
 def to_bytes(tensor: torch.Tensor) -> memoryview:
     flat = tensor.reshape(-1).to("cpu", copy=tensor.numel() <= 1, memory_format=torch.contiguous_format)
     return flat.contiguous().view(torch.uint8).numpy().data
+
+
+def placed(tensors: Sequence[torch.Tensor], signature: Signature, device: torch.device) -> list[torch.Tensor]:
+    """A program's inputs and state, each where the program expects it."""
+    specs = signature.inputs + signature.state
+    return [tensor.to("cpu" if spec.on_host else device) for tensor, spec in zip(tensors, specs, strict=True)]

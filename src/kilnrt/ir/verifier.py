@@ -9,7 +9,8 @@ from kilnrt.torch_private import schema
 
 def result_types(graph: Graph) -> list[object]:
     return [
-        (value(node).dtype, value(node).ndim) if hasattr(value(node), "dtype") else None for node in graph.outputs
+        (value(node).dtype, value(node).ndim) if hasattr(value(node), "dtype") else None
+        for node in graph.outputs
     ]
 
 

@@ -82,7 +82,9 @@ class Weights:
         spool.append(b"")
         self.memory = spool.mapped()
         whole = torch.frombuffer(self.memory, dtype=torch.uint8)
-        self.values = {n: whole[at : at + size].view(dtype).view(shape) for n, (at, size, dtype, shape) in places.items()}
+        self.values = {
+            n: whole[at : at + size].view(dtype).view(shape) for n, (at, size, dtype, shape) in places.items()
+        }
 
     def include(self, model_nodes: Iterable[fx.Node]) -> None:
         """Also keep the weights that a plan derived from settled ones."""

@@ -14,7 +14,17 @@ import torch
 from torch.fx import Node
 
 from kilnrt.ir.graph import SYMBOLIC, Graph
-from kilnrt.ir.nodes import arguments, aten, fill_arguments, is_aten, is_op, is_size, is_tensor, is_weight, value
+from kilnrt.ir.nodes import (
+    arguments,
+    aten,
+    fill_arguments,
+    is_aten,
+    is_op,
+    is_size,
+    is_tensor,
+    is_weight,
+    value,
+)
 from kilnrt.torch_private import is_contiguous
 
 Rule = Callable[..., Any]
@@ -35,7 +45,9 @@ def canonicalize(graph: Graph, nodes: Iterable[Node] | None = None) -> None:
 
 
 def _rewrite(graph: Graph, node: Node) -> None:
-    if node.target in _NO_EFFECT or (node.target is aten._assert_scalar.default and _is_known(graph, node.args[0])):
+    if node.target in _NO_EFFECT or (
+        node.target is aten._assert_scalar.default and _is_known(graph, node.args[0])
+    ):
         graph.fx.erase_node(node)  # Assumptions about the dims are in the signature's conditions.
     elif isinstance(value(node), (*SYMBOLIC, int, float)) and not is_size(node):
         if not graph.depends_on_data(node):
@@ -73,10 +85,19 @@ def _identity(graph: Graph, node: Node, x: Node, *_: Any) -> Node:
     return x
 
 
-@rule(aten._to_copy.default, aten.to.dtype, aten.to.device, aten.to.dtype_layout, aten.to.other, aten.type_as.default)
+@rule(
+    aten._to_copy.default,
+    aten.to.dtype,
+    aten.to.device,
+    aten.to.dtype_layout,
+    aten.to.other,
+    aten.type_as.default,
+)
 def _convert(graph: Graph, node: Node, x: Node, *_: Any) -> Node:
     if value(x).device != value(node).device:
-        return graph.call(aten._to_copy.default, x, dtype=value(node).dtype, device=value(node).device, like=node)
+        return graph.call(
+            aten._to_copy.default, x, dtype=value(node).dtype, device=value(node).device, like=node
+        )
     return graph.cast(x, value(node).dtype)
 
 
@@ -127,7 +148,9 @@ def _pad(graph: Graph, node: Node, x: Node, amounts: list[Any], *rest: Any) -> N
     if all(amount == 0 for amount in amounts):
         return x
     is_constant = node.target is aten.pad.default and rest[0] == "constant"
-    return graph.call(aten.constant_pad_nd.default, x, amounts, rest[1] or 0, like=node) if is_constant else None
+    return (
+        graph.call(aten.constant_pad_nd.default, x, amounts, rest[1] or 0, like=node) if is_constant else None
+    )
 
 
 @rule(aten.select.int)
@@ -148,7 +171,9 @@ def _split(graph: Graph, node: Node, x: Node, *_: Any) -> None:
         starts.append(starts[-1] + (1 if unbinds else part.shape[axis]))
     for user in list(node.users):
         index: Any = user.args[1]
-        part = graph.call(aten.slice.Tensor, x, axis, graph.size(starts[index]), graph.size(starts[index + 1]), 1)
+        part = graph.call(
+            aten.slice.Tensor, x, axis, graph.size(starts[index]), graph.size(starts[index + 1]), 1
+        )
         user.replace_all_uses_with(graph.reshape(part, value(user).shape, like=user) if unbinds else part)
 
 

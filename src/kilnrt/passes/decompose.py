@@ -19,10 +19,16 @@ from kilnrt.passes.constants import fold_constants
 _MAX_PIECES = 100
 
 
-def decompose_refused(graph: Graph, is_refused: Callable[[Node], bool], is_kept: Callable[[Node], bool]) -> None:
+def decompose_refused(
+    graph: Graph, is_refused: Callable[[Node], bool], is_kept: Callable[[Node], bool]
+) -> None:
     candidates = [node for node in graph.calls() if is_aten(node) and not is_kept(node) and is_refused(node)]
     for node in candidates:
-        if node.users and not is_random(node) and not any(map(graph.depends_on_data, (node, *node.all_input_nodes))):
+        if (
+            node.users
+            and not is_random(node)
+            and not any(map(graph.depends_on_data, (node, *node.all_input_nodes)))
+        ):
             _decompose(graph, node, is_refused)
     if candidates:
         graph.prune()
@@ -58,7 +64,9 @@ def _decompose(graph: Graph, node: Node, is_refused: Callable[[Node], bool]) -> 
 
 def _trace(graph: Graph, node: Node) -> fx.Graph | None:
     def call(*values: Any) -> Any:
-        args, kwargs = fx.map_arg((node.args, node.kwargs), dict(zip(sources, values, strict=True)).__getitem__)
+        args, kwargs = fx.map_arg(
+            (node.args, node.kwargs), dict(zip(sources, values, strict=True)).__getitem__
+        )
         return node.target(*args, **kwargs)  # type: ignore[operator]
 
     sources = node.all_input_nodes

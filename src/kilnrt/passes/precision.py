@@ -108,7 +108,10 @@ class _Caster:
         for source in node.all_input_nodes:
             if is_weight(source) and _is_float(source):
                 weight = self.graph.weights.evaluate(str(source.target))
-                if weight.numel() and not -limits.max <= min(weight.aminmax()) <= max(weight.aminmax()) <= limits.max:
+                if (
+                    weight.numel()
+                    and not -limits.max <= min(weight.aminmax()) <= max(weight.aminmax()) <= limits.max
+                ):
                     return False
         return True
 
@@ -116,7 +119,9 @@ class _Caster:
         if value(node).dtype == dtype:
             return node
         if (node, dtype) not in self.casts:
-            self.casts[node, dtype] = self.graph.cast(self._saturated(node, dtype) if saturate else node, dtype)
+            self.casts[node, dtype] = self.graph.cast(
+                self._saturated(node, dtype) if saturate else node, dtype
+            )
         return self.casts[node, dtype]
 
     def _saturated(self, mask: Node, dtype: torch.dtype) -> Node:

@@ -12,6 +12,7 @@ import torch
 
 from kilnrt.core.errors import VerificationError
 from kilnrt.core.signature import Signature, Sizes
+from kilnrt.ir.tensors import placed
 from kilnrt.planner.accuracy import LIMITS, LOSS_FACTOR, Expected
 from kilnrt.planner.synthetic import Fill
 from kilnrt.reports.report import CheckReport
@@ -49,13 +50,11 @@ class Checks:
         kind = "the example" if check.seed is None else f"synthetic data (seed {check.seed})"
         return f"{kind} at {self.signature.sizes_text(check.sizes)}" if check.sizes else kind
 
-    def placed(self, check: Check, device: torch.device) -> list[torch.Tensor]:
-        specs = self.signature.inputs + self.signature.state
-        return [t.to("cpu" if spec.on_host else device) for t, spec in zip(check.inputs(), specs, strict=True)]
-
-    def verify(self, check: Check, run: Callable[[list[Any], Sizes], list[Any]], device: torch.device) -> CheckReport:
+    def verify(
+        self, check: Check, run: Callable[[list[Any], Sizes], list[Any]], device: torch.device
+    ) -> CheckReport:
         with same_draws(self.draws_random):
-            results = run(self.placed(check, device), check.sizes)
+            results = run(placed(check.inputs(), self.signature, device), check.sizes)
         signature = self.signature
         written = (f"the write to {(signature.inputs + signature.state)[i].name}" for i in signature.writes)
         floor, cap = LIMITS[self.precision]
@@ -63,7 +62,10 @@ class Checks:
         for index, name in enumerate([*signature.result_names, *written]):
             if mismatch := check.expected[index].mismatch(results[index]):
                 raise VerificationError(f"on {self.label(check)}, {name} {mismatch}")
-            error, tolerance = check.expected[index].error(results[index]), 0.0 if self.exact[index] else floor
+            error, tolerance = (
+                check.expected[index].error(results[index]),
+                0.0 if self.exact[index] else floor,
+            )
             if tolerance and error > floor:
                 tolerance = min(max(LOSS_FACTOR * check.losses()[index], floor), cap)
             if error > tolerance:
@@ -73,12 +75,16 @@ class Checks:
             reports.append(CheckReport(self.label(check), error, tolerance))
         check.errors = tuple(report.error for report in reports)
         nothing_returned = CheckReport(self.label(check), 0.0, floor)
-        return max(reports, key=lambda report: report.error / (report.tolerance or 1), default=nothing_returned)
+        return max(
+            reports, key=lambda report: report.error / (report.tolerance or 1), default=nothing_returned
+        )
 
     def storable(self) -> Checks:
         """Without the user's data or the source. What the verified program lost stands in for the source's loss."""
         kept = [
-            replace(check, expected=[e.thinned() for e in check.expected], losses=partial(tuple, check.errors))
+            replace(
+                check, expected=[e.thinned() for e in check.expected], losses=partial(tuple, check.errors)
+            )
             for check in self.checks
             if check.seed is not None
         ]

@@ -14,6 +14,7 @@ from kilnrt.core.errors import BuildError, VerificationError, summary
 from kilnrt.core.events import Events, PlanChosen, PlanDropped
 from kilnrt.core.options import Options
 from kilnrt.ir.graph import Graph
+from kilnrt.ir.tensors import placed
 from kilnrt.planner.checks import Checks
 from kilnrt.planner.plan import Plan, build_plan, split
 from kilnrt.planner.timing import interleaved_ms
@@ -36,7 +37,9 @@ def verify_usual(executor: Executor, checks: Checks, device: Device) -> list[Che
 
 
 class Planner:
-    def __init__(self, graph: Graph, checks: Checks, device: Device, options: Options, events: Events, report: Report) -> None:
+    def __init__(
+        self, graph: Graph, checks: Checks, device: Device, options: Options, events: Events, report: Report
+    ) -> None:
         self._graph, self._checks, self._device = graph, checks, device
         self._options, self._events, self._report = options, events, report
         self._plans: dict[str, Plan] = {}
@@ -59,7 +62,9 @@ class Planner:
         self._time()
         self._report.plans = list(self._rows.values())
         order = list(self._plans)
-        for name in sorted(order, key=lambda n: (self._rows[n].latency_ms or 0) * (1 + _NOISE) ** order.index(n)):
+        for name in sorted(
+            order, key=lambda n: (self._rows[n].latency_ms or 0) * (1 + _NOISE) ** order.index(n)
+        ):
             with self._dropping(name):
                 return self._confirm(name)
         raise self._failure()
@@ -69,7 +74,9 @@ class Planner:
         if self._device.type == "dla":
             return ("tensorrt",)
         if self._device.type == "cpu" and backends != ("inductor",):
-            self._report.notes.append("There is no GPU in use, so PyTorch runs the optimised graph on the CPU.")
+            self._report.notes.append(
+                "There is no GPU in use, so PyTorch runs the optimised graph on the CPU."
+            )
             return ("eager",)
         return backends
 
@@ -87,7 +94,11 @@ class Planner:
         start = time.perf_counter()
         parts = split(self._graph, name, self._options)
         self._report.refusals += parts.refusals if name in ("tensorrt", "fused") else []
-        if len(self._options.backends) > 1 and name != "eager" and all(region.backend != name for region in parts.regions):
+        if (
+            len(self._options.backends) > 1
+            and name != "eager"
+            and all(region.backend != name for region in parts.regions)
+        ):
             raise BuildError("it takes no part of the model")
         plan = build_plan(parts, Target(self._device, self._options, self._events, deadline))
         reports = verify_usual(plan.executor, self._checks, self._device)
@@ -98,8 +109,10 @@ class Planner:
     def _time(self) -> None:
         if self._device.type != "cpu" and self._plans and self._checks.checks:
             device, usual = self._device.to_torch(), self._checks.usual[-1]
-            inputs = self._checks.placed(usual, device)
-            calls = {name: partial(plan.executor.run, inputs, usual.sizes) for name, plan in self._plans.items()}
+            inputs = placed(usual.inputs(), self._checks.signature, device)
+            calls = {
+                name: partial(plan.executor.run, inputs, usual.sizes) for name, plan in self._plans.items()
+            }
             with self._events.stage("time plans"):
                 for name, latency in interleaved_ms(calls, device).items():
                     self._rows[name].latency_ms = latency
@@ -117,7 +130,9 @@ class Planner:
         report.regions = plan.partition.region_reports()
         report.refusals = [r for r in report.refusals if r.backend != name] + plan.partition.refusals
         failures = {replayer.failure for replayer in plan.executor.replayers if replayer.failure}
-        report.notes += [f"Some steps run without a CUDA graph, because capturing them failed: {f}" for f in failures]
+        report.notes += [
+            f"Some steps run without a CUDA graph, because capturing them failed: {f}" for f in failures
+        ]
         self._events.send(PlanChosen(name, self._rows[name].latency_ms))
         return plan
 

@@ -19,7 +19,13 @@ from kilnrt.core.signature import Signature, Sizes
 from kilnrt.ir.graph import Graph
 from kilnrt.ir.nodes import aten, is_op, value
 
-_MOVES = (aten.reshape.default, aten.permute.default, aten.slice.Tensor, aten.expand.default, aten._to_copy.default)
+_MOVES = (
+    aten.reshape.default,
+    aten.permute.default,
+    aten.slice.Tensor,
+    aten.expand.default,
+    aten._to_copy.default,
+)
 
 
 @dataclass(frozen=True)
@@ -35,7 +41,10 @@ def choose_fills(graph: Graph, examples: Sequence[Any], ranges: Sequence[Any]) -
     """An example gives away no more than its sign and its order of magnitude."""
     signature = graph.signature
     given = zip(graph.inputs, signature.inputs, examples, ranges, strict=False)
-    fills = [Fill("uniform", *bounds) if bounds else _fill(node, spec.name, example) for node, spec, example, bounds in given]
+    fills = [
+        Fill("uniform", *bounds) if bounds else _fill(node, spec.name, example)
+        for node, spec, example, bounds in given
+    ]
     return (*fills, *(Fill("uniform") for _ in signature.state))
 
 
@@ -61,12 +70,18 @@ def _fill(node: Node, name: str, example: torch.Tensor | None) -> Fill:
     dtype = value(node).dtype
     known = None if example is None or dtype.is_complex else example.double()
     known = None if known is None or not known.isfinite().any() else known[known.isfinite()]
-    if dtype == torch.bool or ("mask" in name.lower() and (known is None or ((known == 0) | (known == 1)).all())):
+    if dtype == torch.bool or (
+        "mask" in name.lower() and (known is None or ((known == 0) | (known == 1)).all())
+    ):
         return Fill("mask")
     if not dtype.is_floating_point and (rows := _table_rows(node)):
         return Fill("uniform", 0, min(rows, torch.iinfo(dtype).max))
     if known is None:
-        return Fill("normal") if dtype.is_floating_point or dtype.is_complex else Fill("uniform", 0, 256 if dtype == torch.uint8 else 2)
+        return (
+            Fill("normal")
+            if dtype.is_floating_point or dtype.is_complex
+            else Fill("uniform", 0, 256 if dtype == torch.uint8 else 2)
+        )
     signed, largest = bool(known.min() < 0), float(known.abs().max())
     if not dtype.is_floating_point:
         bound = _power_of_two(largest + 1)

@@ -88,26 +88,35 @@ class KernelStep:
         if sizes not in self._plans:
             if len(self._plans) >= _MAX_REMEMBERED_SIZES:
                 self._plans.clear()
-            self._plans[sizes] = _Plan(self, sizes, len(inputs) + len(self.layout.outputs) + len(self.layout.constants))
+            self._plans[sizes] = _Plan(
+                self, sizes, len(inputs) + len(self.layout.outputs) + len(self.layout.constants)
+            )
         plan = self._plans[sizes]
         inputs = [arrays.dense(array) for array in inputs]
         outputs = [arrays.empty(shape, dtype) for shape, dtype in plan.outputs]
         arena = arrays.empty([plan.arena_bytes], "uint8")
         borders = [arrays.pointer(array) for array in (*inputs, *outputs)]
-        plan.launch(np.concatenate([borders, plan.constants, plan.offsets + arrays.pointer(arena)]), arrays.stream())
+        plan.launch(
+            np.concatenate([borders, plan.constants, plan.offsets + arrays.pointer(arena)]), arrays.stream()
+        )
         return outputs
 
     def reserve(self, sizes: Sizes) -> None:
         pass
 
     def saved(self) -> tuple[dict[str, Any], dict[str, Any]]:
-        settings = {"layout": msgspec.to_builtins(self.layout), "binaries": [(b.shared_bytes, b.threads, b.boxes) for b in self.binaries]}
+        settings = {
+            "layout": msgspec.to_builtins(self.layout),
+            "binaries": [(b.shared_bytes, b.threads, b.boxes) for b in self.binaries],
+        }
         buffers = {f"cubin{number}": binary.cubin for number, binary in enumerate(self.binaries)}
         return settings, buffers | {"constants": self.arrays.to_bytes(self.constants)}
 
     @classmethod
     def restore(cls, settings: dict[str, Any], buffers: dict[str, bytes], arrays: Arrays) -> KernelStep:
-        binaries = [Binary(buffers[f"cubin{number}"], *rest) for number, rest in enumerate(settings["binaries"])]
+        binaries = [
+            Binary(buffers[f"cubin{number}"], *rest) for number, rest in enumerate(settings["binaries"])
+        ]
         constants = arrays.from_bytes(buffers["constants"])
         return cls(msgspec.convert(settings["layout"], KernelLayout), binaries, constants, arrays)
 
@@ -123,10 +132,16 @@ class _Plan:
             return [size_math.evaluate(expr, named) for expr in exprs]
 
         self.outputs = [(evaluated(output.shape), output.dtype) for output in layout.outputs]
-        uses = [[buffer - first_temporary for buffer in launch.buffers if buffer >= first_temporary] for launch in layout.launches]
+        uses = [
+            [buffer - first_temporary for buffer in launch.buffers if buffer >= first_temporary]
+            for launch in layout.launches
+        ]
         offsets, self.arena_bytes = place(evaluated(layout.temporaries), uses)
         first_constant = step.arrays.pointer(step.constants)
-        self.offsets, self.constants = np.array(offsets, np.int64), np.array(layout.constants) + first_constant
+        self.offsets, self.constants = (
+            np.array(offsets, np.int64),
+            np.array(layout.constants) + first_constant,
+        )
 
         attribute = driver.CUlaunchAttribute()
         attribute.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
@@ -145,11 +160,21 @@ class _Plan:
                 config.attrs, config.numAttrs = [attribute], 1
             self._launches.append((config, binary.function, len(arguments)))
             pointer_slots += range(len(arguments), len(arguments) + len(launch.buffers))
-            arguments += [*launch.buffers, first_constant + launch.ahead[0], launch.ahead[1], *evaluated(launch.sizes)]
+            arguments += [
+                *launch.buffers,
+                first_constant + launch.ahead[0],
+                launch.ahead[1],
+                *evaluated(launch.sizes),
+            ]
             for matrix, box in zip(launch.matrices, binary.boxes, strict=True):
                 shape = evaluated([matrix.rows, matrix.columns])
                 self._matrices[len(arguments)] = launch.buffers[matrix.buffer], shape, box
-                arguments += [0, *shape, matrix.columns, 1]  # Triton takes the tensor map, the shape and the strides.
+                arguments += [
+                    0,
+                    *shape,
+                    matrix.columns,
+                    1,
+                ]  # Triton takes the tensor map, the shape and the strides.
             arguments += [0] * _TRITON_EXTRA_ARGUMENTS
         # Every argument takes eight bytes. A 32-bit one reads the low half of its slot.
         self._arguments = np.array(arguments, np.int64)
@@ -175,7 +200,9 @@ def _tensor_map(pointer: int, shape: list[int], box: list[int]) -> Any:
     types, wide, narrow = driver.CUtensorMapDataType, driver.cuuint64_t, driver.cuuint32_t
     return checked(
         driver.cuTensorMapEncodeTiled(
-            types.CU_TENSOR_MAP_DATA_TYPE_UINT16 if element_bytes == 2 else types.CU_TENSOR_MAP_DATA_TYPE_UINT32,
+            types.CU_TENSOR_MAP_DATA_TYPE_UINT16
+            if element_bytes == 2
+            else types.CU_TENSOR_MAP_DATA_TYPE_UINT32,
             narrow(2),
             pointer,
             [wide(columns), wide(rows)],

@@ -32,7 +32,11 @@ def compile_all(
         command = [sys.executable, "-P", str(Path(__file__).with_name("worker.py")), folder.name]
         settings = os.environ | {"TRITON_INTERPRET": "0", "TRITON_DISABLE_LINE_INFO": "1"}
         pipe, silent = subprocess.PIPE, subprocess.DEVNULL
-        started.append(worker := subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=silent, text=True, env=settings))
+        started.append(
+            worker := subprocess.Popen(
+                command, stdin=pipe, stdout=pipe, stderr=silent, text=True, env=settings
+            )
+        )
         return worker
 
     def compile_one(kernel: Kernel) -> Binary | str:
@@ -40,13 +44,17 @@ def compile_all(
             own.worker = start()
         worker = own.worker
         assert worker.stdin and worker.stdout
-        request = {name: getattr(kernel, name) for name in ("source", "signature", "warps", "stages", "registers")}
+        request = {
+            name: getattr(kernel, name) for name in ("source", "signature", "warps", "stages", "registers")
+        }
         print(json.dumps(request | {"capability": capability}), file=worker.stdin, flush=True)
         if not (line := worker.stdout.readline()):
             worker.wait()
             return "Triton's compiler crashed"
         reply = json.loads(line)
-        return reply.get("error") or Binary(base64.b64decode(reply["cubin"]), reply["shared_bytes"], 32 * kernel.warps, reply["boxes"])
+        return reply.get("error") or Binary(
+            base64.b64decode(reply["cubin"]), reply["shared_bytes"], 32 * kernel.warps, reply["boxes"]
+        )
 
     pool, results = ThreadPoolExecutor(max(count, 1)), []
     try:

@@ -50,7 +50,9 @@ class Lowering:
             kernel = self._generate(task, tiles[0])
             family = families.setdefault(kernel.identity, Family([], tiles, {tiles[0]: kernel}))
             family.tasks.append(task)
-            self._members.append((family, dict(zip(family.kernels[family.tiles[0]].buffers, kernel.buffers, strict=True))))
+            self._members.append(
+                (family, dict(zip(family.kernels[family.tiles[0]].buffers, kernel.buffers, strict=True)))
+            )
         self.families = list(families.values())
 
     def kernel(self, family: Family, tile: Tile) -> Kernel:
@@ -62,19 +64,37 @@ class Lowering:
         """The layout, whose binaries are the families' in order."""
         region, graph = self.region, self.region.graph
         kernels = [self.kernel(family, tiles[family]) for family, _ in self._members]
-        used = [[own.get(b, b) for b in kernel.buffers] for kernel, (_, own) in zip(kernels, self._members, strict=True)]
+        used = [
+            [own.get(b, b) for b in kernel.buffers]
+            for kernel, (_, own) in zip(kernels, self._members, strict=True)
+        ]
         borders = [self.schedule.stored[node].buffer for node in (*region.inputs, *region.outputs)]
-        everything = dict.fromkeys([*borders, *self._offsets, *(buffer for buffers in used for buffer in buffers)])
+        everything = dict.fromkeys(
+            [*borders, *self._offsets, *(buffer for buffers in used for buffer in buffers)]
+        )
         numbers = {buffer: number for number, buffer in enumerate(everything)}
         positions = {family: number for number, family in enumerate(self.families)}
         return KernelLayout(
             dims=tuple(graph.dims),
-            outputs=tuple(Binding("", dtype_name(value(node).dtype), graph.shape(node)) for node in region.outputs),
+            outputs=tuple(
+                Binding("", dtype_name(value(node).dtype), graph.shape(node)) for node in region.outputs
+            ),
             constants=tuple(self._offsets.values()),
-            temporaries=tuple(("*", b.count, b.dtype.itemsize) for b in list(numbers)[len(borders) + len(self._offsets) :]),
+            temporaries=tuple(
+                ("*", b.count, b.dtype.itemsize) for b in list(numbers)[len(borders) + len(self._offsets) :]
+            ),
             launches=tuple(
-                Launch(positions[family], tuple(map(numbers.__getitem__, buffers)), ahead, k.sizes, k.matrices, k.blocks)
-                for (family, _), k, buffers, ahead in zip(self._members, kernels, used, self._ahead, strict=True)
+                Launch(
+                    positions[family],
+                    tuple(map(numbers.__getitem__, buffers)),
+                    ahead,
+                    k.sizes,
+                    k.matrices,
+                    k.blocks,
+                )
+                for (family, _), k, buffers, ahead in zip(
+                    self._members, kernels, used, self._ahead, strict=True
+                )
             ),
             overlap=(self.gpu.capability or 0) >= 90,
         )

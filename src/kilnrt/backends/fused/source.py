@@ -119,7 +119,9 @@ class Writer:
 
         They are masked and not clamped: many reads of the last row would queue at one slice of the L2 cache.
         """
-        return self._bounded(self.let(f"{{}} + tl.arange(0, {count})[:, None]", start, tags=tags), tile or count, limit)
+        return self._bounded(
+            self.let(f"{{}} + tl.arange(0, {count})[:, None]", start, tags=tags), tile or count, limit
+        )
 
     def columns(self, start: Index, count: int, limit: Index, *tags: str, tile: int | None = None) -> Term:
         """Positions across a tile."""
@@ -143,7 +145,9 @@ class Writer:
     def address(self, buffer: Any, dtype: torch.dtype, offset: Index) -> Term:
         return self.let(f"{self.pointer(buffer, dtype)} + {{}} + tl.zeros((1, 1), tl.int32)", offset)
 
-    def load(self, buffer: Any, dtype: torch.dtype, offset: Index, guards: Iterable[Term], *tags: str) -> Term:
+    def load(
+        self, buffer: Any, dtype: torch.dtype, offset: Index, guards: Iterable[Term], *tags: str
+    ) -> Term:
         """Zero outside of the bounds and guards."""
         address = self.address(buffer, dtype, offset)
         if mask := self.mask((*address.bounds, *guards)):
@@ -151,15 +155,25 @@ class Writer:
         return self.let("tl.load({})", address, tags=tags or [WEIGHT], bounded=False)
 
     def load_tile(
-        self, buffer: Any, dtype: torch.dtype, shape: tuple[Expr, int], corner: tuple[Index, Index], tile: tuple[int, int]
+        self,
+        buffer: Any,
+        dtype: torch.dtype,
+        shape: tuple[Expr, int],
+        corner: tuple[Index, Index],
+        tile: tuple[int, int],
     ) -> Term:
         """A tile of a plain matrix, through the copy engine. It is zero outside of the matrix."""
         self.pointer(buffer, dtype)
-        key = Matrix(list(self._pointers).index(buffer), *shape), f"tensordesc<{TYPES[dtype][0]}[{tile[0]},{tile[1]}]>"
+        key = (
+            Matrix(list(self._pointers).index(buffer), *shape),
+            f"tensordesc<{TYPES[dtype][0]}[{tile[0]},{tile[1]}]>",
+        )
         name = self._matrices.setdefault(key, f"matrix{len(self._matrices)}")
         return self.let(f"{name}.load([{{}}, {{}}])", *corner, tags=[LOOP])
 
-    def store(self, buffer: Any, dtype: torch.dtype, offset: Index, content: Term, guards: Iterable[Term]) -> None:
+    def store(
+        self, buffer: Any, dtype: torch.dtype, offset: Index, content: Term, guards: Iterable[Term]
+    ) -> None:
         address = self.address(buffer, dtype, offset)
         mask = self.mask((*address.bounds, *guards))
         if mask:  # An axis of size 1 leaves the address or the content narrower than the tile.
@@ -172,7 +186,9 @@ class Writer:
         sections = self._sections(" ".join(map(str, fields.values())))
         # The next kernel may start once this one has its inputs, and prepares while this one works.
         sections["wait"] = [_PREFETCH, "gdc_wait()", "gdc_launch_dependents()"] if self.overlaps else []
-        filled = {name: "\n".join(lines) for name, lines in sections.items()} | {k: _literal(v) for k, v in fields.items()}
+        filled = {name: "\n".join(lines) for name, lines in sections.items()} | {
+            k: _literal(v) for k, v in fields.items()
+        }
 
         def indented(line: re.Match[str]) -> str:
             return textwrap.indent(filled[line[2]], line[1])
@@ -181,11 +197,26 @@ class Writer:
         names = [name for name, _ in self._pointers.values()] + ["ahead", "ahead_bytes"]
         names += [term.name for term in self._sizes.values()]
         names += self._matrices.values()
-        source = f"{_IMPORTS}\n\n@triton.jit\ndef kernel({', '.join(names)}):\n{textwrap.indent(body, '    ')}\n"
-        signature = [f"*{TYPES[dtype][0]}" for _, dtype in self._pointers.values()] + ["*u8"] + ["i32"] * (1 + len(self._sizes))
+        source = (
+            f"{_IMPORTS}\n\n@triton.jit\ndef kernel({', '.join(names)}):\n{textwrap.indent(body, '    ')}\n"
+        )
+        signature = (
+            [f"*{TYPES[dtype][0]}" for _, dtype in self._pointers.values()]
+            + ["*u8"]
+            + ["i32"] * (1 + len(self._sizes))
+        )
         signature += [kind for _, kind in self._matrices]
         matrices = tuple(matrix for matrix, _ in self._matrices)
-        return Kernel(source, tuple(signature), tuple(self._pointers), tuple(self._sizes), matrices, blocks, warps, stages)
+        return Kernel(
+            source,
+            tuple(signature),
+            tuple(self._pointers),
+            tuple(self._sizes),
+            matrices,
+            blocks,
+            warps,
+            stages,
+        )
 
     @property
     def overlaps(self) -> bool:
@@ -198,7 +229,12 @@ class Writer:
         needed_sooner = set(_VARIABLE.findall(template_text))
         for (text, tags), term in reversed(self._statements.items()):
             place = next((tag for tag in (LATE, LOOP, DATA) if tag in tags), "early")
-            if place != LOOP and term.tags & {DATA, WEIGHT} and term.name not in needed_sooner and "tl.load" not in text:
+            if (
+                place != LOOP
+                and term.tags & {DATA, WEIGHT}
+                and term.name not in needed_sooner
+                and "tl.load" not in text
+            ):
                 place = LATE
             if place != LATE:
                 needed_sooner.update(_VARIABLE.findall(text))

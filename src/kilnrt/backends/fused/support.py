@@ -100,7 +100,9 @@ def _arguments_fit(graph: Graph, node: Any) -> bool:
     if is_op(node, ATTENTION):
         shapes = [graph.shape(operand) for operand in node.args[:3]]
         fixed = all(len(s) == 4 and isinstance(s[1], int) and isinstance(s[3], int) for s in shapes)
-        return fixed and all(s[3] <= _MAX_HEAD_WIDTH and s[0] == shapes[0][0] and shapes[0][1] % s[1] == 0 for s in shapes)
+        return fixed and all(
+            s[3] <= _MAX_HEAD_WIDTH and s[0] == shapes[0][0] and shapes[0][1] % s[1] == 0 for s in shapes
+        )
     if is_op(node, aten.index.Tensor):
         return all(index is not None and value(index).dtype != torch.bool for index in given["indices"])
     if is_op(node, aten.gather.default):

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import hashlib
-import itertools
 import logging
 import random
 import time
@@ -43,7 +42,9 @@ class Tuner:
         families, events = self._lowering.families, self._target.events
         known = {family: self._recall(family) for family in families}
         hurried = time.perf_counter() > self._target.deadline
-        options = self._compile({f: [tile] if (tile := known[f]) else f.tiles[: 2 if hurried else None] for f in families})
+        options = self._compile(
+            {f: [tile] if (tile := known[f]) else f.tiles[: 2 if hurried else None] for f in families}
+        )
         choice = {family: tiles[0] for family, tiles in options.items()}
         open_families = [family for family in families if len(options[family]) > 1]
         inputs, arrays = self._inputs(), TorchArrays(self._target.arrays.device)
@@ -51,9 +52,16 @@ class Tuner:
             for done, family in enumerate(sorted(open_families, key=lambda family: -len(family.tasks))):
                 if time.perf_counter() > self._target.deadline:
                     break
-                times = self._time([self._step(choice | {family: tile}) for tile in options[family]], inputs, arrays)
+                times = self._time(
+                    [self._step(choice | {family: tile}) for tile in options[family]], inputs, arrays
+                )
                 choice[family] = options[family][times.index(min(times))]
-                log.debug("%s x%d: %s", where(family.tasks[0].node), len(family.tasks), list(zip(options[family], times, strict=True)))
+                log.debug(
+                    "%s x%d: %s",
+                    where(family.tasks[0].node),
+                    len(family.tasks),
+                    list(zip(options[family], times, strict=True)),
+                )
                 self._remember(family, choice[family])
                 advance(done + 1)
         return self._step(choice)
@@ -63,7 +71,10 @@ class Tuner:
         lowering, gpu = self._lowering, self._lowering.gpu
         pairs = [(family, tile) for family, tiles in wanted.items() for tile in tiles]
         known = self._target.shared
-        keys = {(family, tile): lowering.kernel(family, replace(tile, alone=False)).identity for family, tile in pairs}
+        keys = {
+            (family, tile): lowering.kernel(family, replace(tile, alone=False)).identity
+            for family, tile in pairs
+        }
         new = [kernel for kernel in dict.fromkeys(keys.values()) if kernel not in known]
         with self._target.events.stage("compile kernels", len(new)) as advance:
             known.update(zip(new, compile_all(new, gpu.capability or 0, advance), strict=True))
@@ -73,12 +84,21 @@ class Tuner:
             if tile.alone and isinstance(binary, Binary):
                 binary = replace(binary, shared_bytes=max(binary.shared_bytes, gpu.shared_bytes // 2 + 1024))
             results[family, tile] = binary
-        self._binaries = {pair: b for pair, b in results.items() if isinstance(b, Binary) and b.shared_bytes <= gpu.shared_bytes}
-        usable = {family: [tile for tile in tiles if (family, tile) in self._binaries] for family, tiles in wanted.items()}
+        self._binaries = {
+            pair: b
+            for pair, b in results.items()
+            if isinstance(b, Binary) and b.shared_bytes <= gpu.shared_bytes
+        }
+        usable = {
+            family: [tile for tile in tiles if (family, tile) in self._binaries]
+            for family, tiles in wanted.items()
+        }
         for family, tiles in usable.items():
             if not tiles:
                 failure = results[family, wanted[family][0]]
-                reason = failure if isinstance(failure, str) else "it needs more shared memory than the GPU has"
+                reason = (
+                    failure if isinstance(failure, str) else "it needs more shared memory than the GPU has"
+                )
                 raise BuildError(f"The kernel for {where(family.tasks[0].node)} does not compile: {reason}")
         return usable
 
@@ -89,11 +109,20 @@ class Tuner:
     def _inputs(self) -> list[torch.Tensor]:
         """Not zeros, on which a GPU draws less power and runs faster than it will on real data."""
         graph, device = self._lowering.region.graph, self._target.arrays.device
-        named, generator = graph.signature.named(graph.signature.corner("opt")), torch.Generator(device).manual_seed(0)
+        named, generator = (
+            graph.signature.named(graph.signature.corner("opt")),
+            torch.Generator(device).manual_seed(0),
+        )
         made = []
         for node in self._lowering.region.inputs:
-            drawn = torch.randn([sizes.evaluate(size, named) for size in graph.shape(node)], device=device, generator=generator)
-            made.append((drawn if value(node).is_floating_point() else drawn.abs() * 100).to(value(node).dtype))
+            drawn = torch.randn(
+                [sizes.evaluate(size, named) for size in graph.shape(node)],
+                device=device,
+                generator=generator,
+            )
+            made.append(
+                (drawn if value(node).is_floating_point() else drawn.abs() * 100).to(value(node).dtype)
+            )
         return made
 
     def _time(self, steps: list[KernelStep], inputs: list[torch.Tensor], arrays: TorchArrays) -> list[float]:
@@ -107,7 +136,9 @@ class Tuner:
         indices, shuffler = list(range(len(graphs))), random.Random(0)
         for _ in range(_ATTEMPTS):
             # A graph's first launch uploads it. These launches also keep the GPU ahead of the host.
-            order = indices + [index for _ in range(_REPLAYS) for index in shuffler.sample(indices, len(indices))]
+            order = indices + [
+                index for _ in range(_REPLAYS) for index in shuffler.sample(indices, len(indices))
+            ]
             marks = [torch.cuda.Event(enable_timing=True) for _ in order]
             for index, mark in zip(order, marks, strict=True):
                 checked(driver.cuGraphLaunch(graphs[index].executable, arrays.stream()))
@@ -121,9 +152,19 @@ class Tuner:
 
     def _key(self, family: Family) -> str:
         signature = self._lowering.region.graph.signature
-        kernel, named = self._lowering.kernel(family, family.tiles[0]), signature.named(signature.corner("opt"))
+        kernel, named = (
+            self._lowering.kernel(family, family.tiles[0]),
+            signature.named(signature.corner("opt")),
+        )
         usual = [sizes.evaluate(size, named) for size in (*kernel.sizes, kernel.blocks)]
-        parts = self._target.device.record().name, version("triton"), kernel.source, kernel.signature, usual, family.tiles
+        parts = (
+            self._target.device.record().name,
+            version("triton"),
+            kernel.source,
+            kernel.signature,
+            usual,
+            family.tiles,
+        )
         return hashlib.sha256(repr(parts).encode()).hexdigest()
 
     def _recall(self, family: Family) -> Tile | None:
@@ -138,5 +179,8 @@ class Tuner:
     def _remember(self, family: Family, tile: Tile) -> None:
         self._target.shared[key := self._key(family)] = tile
         if folder := self._target.options.cache_folder:
-            with contextlib.suppress(FileError), atomic_write(folder / "tiles" / key) as file:  # It only saves time.
+            with (
+                contextlib.suppress(FileError),
+                atomic_write(folder / "tiles" / key) as file,
+            ):  # It only saves time.
                 file.write(repr(tile).encode())

@@ -47,10 +47,18 @@ class Values(Indexer):
         if is_op(node, *VIEWS):
             return self.at(node.args[0], self.into(node, index), guards)
         if node.target in elementwise.ELEMENTWISE:
-            return self.compute(node, lambda operand: self.at(operand, self.broadcast(index, operand), guards))
+            return self.compute(
+                node, lambda operand: self.at(operand, self.broadcast(index, operand), guards)
+            )
         if node.target in FILLS:
             return self.number(FILLS[node.target], value(node).dtype)
-        rule = Values._norm if is_op(node, *NORMS) else Values._window if is_window(node) else _RULES[node.target]
+        rule = (
+            Values._norm
+            if is_op(node, *NORMS)
+            else Values._window
+            if is_window(node)
+            else _RULES[node.target]
+        )
         return rule(self, node, list(index), guards)
 
     def narrow(self, node: Node, index: Sequence[Index], guards: Guards = ()) -> Term:
@@ -68,7 +76,9 @@ class Values(Indexer):
         return self.convert(computed, torch.float32, value(node).dtype)
 
     def is_in_memory(self, node: Node) -> bool:
-        return is_weight(node) or (node in self.schedule.stored and not (node is self.task.root and self.task.stores))
+        return is_weight(node) or (
+            node in self.schedule.stored and not (node is self.task.root and self.task.stores)
+        )
 
     def through_views(self, node: Any, index: Sequence[Index]) -> tuple[Any, Sequence[Index]]:
         while is_op(node, *VIEWS) and not self.is_in_memory(node):
@@ -88,8 +98,12 @@ class Values(Indexer):
     def number(self, number: Any, dtype: torch.dtype) -> Term:
         dtype = working_type(dtype)
         if isinstance(number, Term):
-            return self.convert(self.writer.let("{} + tl.zeros((1, 1), tl.int32)", number), torch.int32, dtype)
-        literal = float(number) if dtype.is_floating_point else int(bool(number) if dtype == torch.bool else number)
+            return self.convert(
+                self.writer.let("{} + tl.zeros((1, 1), tl.int32)", number), torch.int32, dtype
+            )
+        literal = (
+            float(number) if dtype.is_floating_point else int(bool(number) if dtype == torch.bool else number)
+        )
         return self.writer.let(f"tl.full((1, 1), {{}}, {TYPES[dtype][1]})", literal)
 
     def compute(self, node: Any, fetch: Callable[[Node], Term]) -> Term:
@@ -121,7 +135,11 @@ class Values(Indexer):
             return let(" * ".join(["{0}"] * int(node.args[1])), result)
         if op in (aten.clamp.default, aten.clamp.Tensor):
             for bound, symbol in zip(node.args[1:], "<>", strict=True):
-                result = result if bound is None else let(f"tl.where({{0}} {symbol} {{1}}, {{1}}, {{0}})", result, operand(bound))
+                result = (
+                    result
+                    if bound is None
+                    else let(f"tl.where({{0}} {symbol} {{1}}, {{1}}, {{0}})", result, operand(bound))
+                )
             return result
         return let((elementwise.ARITHMETIC | elementwise.LOGIC)[op], *map(operand, node.args))
 
@@ -129,7 +147,9 @@ class Values(Indexer):
         wide = working_type(dtype)
         return self.convert(self.convert(term, wide, dtype), dtype, wide)
 
-    def row_statistics(self, norm: Any, index: Sequence[Index], guards: Guards = ()) -> tuple[Term | None, Term]:
+    def row_statistics(
+        self, norm: Any, index: Sequence[Index], guards: Guards = ()
+    ) -> tuple[Term | None, Term]:
         """The mean, which an RMS norm lacks, and the reciprocal deviation of the row that `index` lies in."""
         let, source = self.writer.let, norm.args[0]
         sums, width = self.schedule.sums[source], self.graph.shape(norm)[-1]
@@ -149,7 +169,9 @@ class Values(Indexer):
 
         epsilon, square = arguments(norm)["eps"], average(start + sums.slots)
         if is_op(norm, aten.rms_norm.default):
-            return None, let("tl.rsqrt({} + {})", square, torch.finfo(torch.float32).eps if epsilon is None else epsilon)
+            return None, let(
+                "tl.rsqrt({} + {})", square, torch.finfo(torch.float32).eps if epsilon is None else epsilon
+            )
         mean = average(start)
         return mean, let("tl.rsqrt(tl.maximum({0} - {1} * {1}, 0.0) + {2})", square, mean, epsilon)
 
@@ -191,13 +213,17 @@ class Values(Indexer):
     def _window(self, node: Any, index: list[Index], guards: Guards) -> Term:
         """A pool or a depthwise convolution, unrolled."""
         given, let, dtype = arguments(node), self.writer.let, value(node).dtype
-        window = value(given["weight"]).shape[2:] if is_depthwise(node) else (list(given["kernel_size"]) * 2)[:2]
+        window = (
+            value(given["weight"]).shape[2:] if is_depthwise(node) else (list(given["kernel_size"]) * 2)[:2]
+        )
         terms = []
         for number, taps in enumerate(itertools.product(*map(range, window))):
             position, inside = self.tap(node, index, taps)
             term = self.at(node.args[0], [*index[:2], *position], guards + inside)
             if is_depthwise(node):
-                by_tap = self.schedule.constant((node, "taps"), dtype, lambda: self.schedule.weight(given["weight"]).flatten(1).T)
+                by_tap = self.schedule.constant(
+                    (node, "taps"), dtype, lambda: self.schedule.weight(given["weight"]).flatten(1).T
+                )
                 weight = self.writer.load(by_tap, dtype, index[1] + number * value(node).shape[1], guards)
                 term = term * self.convert(weight, dtype, torch.float32)
             elif is_op(node, aten.max_pool2d.default) and inside:
@@ -213,11 +239,15 @@ class Values(Indexer):
     def _position(self, indices: Node, index: Sequence[Index], guards: Guards, size: Any) -> Term:
         """A position that data gives, held inside the tensor so that no input can make a kernel read outside."""
         limit, found = self.writer.size(size), self.at(indices, index, guards)
-        return self.writer.let("tl.minimum(tl.maximum(tl.where({0} < 0, {0} + {1}, {0}), 0), {1} - 1).to(tl.int32)", found, limit)
+        return self.writer.let(
+            "tl.minimum(tl.maximum(tl.where({0} < 0, {0} + {1}, {0}), 0), {1} - 1).to(tl.int32)", found, limit
+        )
 
     def _embedding(self, node: Any, index: list[Index], guards: Guards) -> Term:
         table, ids = node.args[:2]
-        return self.at(table, [self._position(ids, index[:-1], guards, self.graph.shape(table)[0]), index[-1]], guards)
+        return self.at(
+            table, [self._position(ids, index[:-1], guards, self.graph.shape(table)[0]), index[-1]], guards
+        )
 
     def _gather(self, node: Any, index: list[Index], guards: Guards) -> Term:
         source, axis, positions = node.args
@@ -228,7 +258,9 @@ class Values(Indexer):
         source, indices = node.args
         front = len(index) - (value(source).ndim - len(indices))
         pairs = zip(indices, self.graph.shape(source), strict=False)
-        found = [self._position(item, self.broadcast(index[:front], item), guards, size) for item, size in pairs]
+        found = [
+            self._position(item, self.broadcast(index[:front], item), guards, size) for item, size in pairs
+        ]
         return self.at(source, [*found, *index[front:]], guards)
 
     def _cat(self, node: Any, index: list[Index], guards: Guards) -> Term:
@@ -239,7 +271,9 @@ class Values(Indexer):
             end = start + self.writer.size(self.graph.shape(part)[axis])
             inside, moved = self._within(index[axis], start, end), list(index)
             moved[axis] = self.number(index[axis], torch.int32) - start
-            term = self.convert(self.at(part, moved, (*guards, inside)), working_type(value(part).dtype), working_type(dtype))
+            term = self.convert(
+                self.at(part, moved, (*guards, inside)), working_type(value(part).dtype), working_type(dtype)
+            )
             result, start = self.writer.let("tl.where({}, {}, {})", inside, term, result), end
         return result
 
@@ -253,7 +287,10 @@ class Values(Indexer):
 
     def _pad(self, node: Any, index: list[Index], guards: Guards) -> Term:
         inside = self._unpadded(node, index)
-        term, fill = self.at(node.args[0], index, guards + inside), self.number(node.args[2], value(node).dtype)
+        term, fill = (
+            self.at(node.args[0], index, guards + inside),
+            self.number(node.args[2], value(node).dtype),
+        )
         return self.writer.let("tl.where({}, {}, {})", self.writer.mask(inside), term, fill)
 
     def _arange(self, node: Any, index: list[Index], guards: Guards) -> Term:

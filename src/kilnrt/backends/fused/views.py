@@ -14,7 +14,13 @@ from kilnrt.core import sizes
 from kilnrt.ir.graph import Graph
 from kilnrt.ir.nodes import aten, is_op
 
-VIEWS = (aten.reshape.default, aten.permute.default, aten.slice.Tensor, aten.expand.default, aten.contiguous.default)
+VIEWS = (
+    aten.reshape.default,
+    aten.permute.default,
+    aten.slice.Tensor,
+    aten.expand.default,
+    aten.contiguous.default,
+)
 
 
 def groups(old: Sequence[sizes.Expr], new: Sequence[sizes.Expr]) -> list[tuple[list[int], list[int]]]:
@@ -84,7 +90,9 @@ class Indexer:
             flat = flat * self.writer.size(key[position][1]) + key[position][0] if known is None else known  # type: ignore[assignment]
         return flat
 
-    def reshape(self, index: Sequence[Index], old: Sequence[sizes.Expr], new: Sequence[sizes.Expr]) -> list[Index]:
+    def reshape(
+        self, index: Sequence[Index], old: Sequence[sizes.Expr], new: Sequence[sizes.Expr]
+    ) -> list[Index]:
         result: list[Index] = [0] * len(new)
         for here, there in groups(old, new):
             flat = self.merge([index[axis] for axis in here], [old[axis] for axis in here])
@@ -94,7 +102,10 @@ class Indexer:
 
     def broadcast(self, index: Sequence[Index], operand: Node) -> list[Index]:
         shape = self.graph.shape(operand)
-        return [0 if size == 1 else part for size, part in zip(shape, index[len(index) - len(shape) :], strict=True)]
+        return [
+            0 if size == 1 else part
+            for size, part in zip(shape, index[len(index) - len(shape) :], strict=True)
+        ]
 
     def into(self, view: Any, index: Sequence[Index]) -> list[Index]:
         """From an index into a view to the same element of the view's input."""
@@ -106,7 +117,9 @@ class Indexer:
         if is_op(view, aten.slice.Tensor):
             _, axis, start, _, step = view.args
             moved = list(index)
-            moved[axis] = index[axis] * step + self.writer.size(_first(self.graph.expr(start), self.graph.shape(source)[axis]))
+            moved[axis] = index[axis] * step + self.writer.size(
+                _first(self.graph.expr(start), self.graph.shape(source)[axis])
+            )
             return moved
         return self.broadcast(index, source)
 

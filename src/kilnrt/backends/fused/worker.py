@@ -10,7 +10,15 @@ from pathlib import Path
 from typing import Any
 
 
-def compile_kernel(folder: Path, source: str, signature: list[str], warps: int, stages: int, registers: int | None, capability: int) -> Any:
+def compile_kernel(
+    folder: Path,
+    source: str,
+    signature: list[str],
+    warps: int,
+    stages: int,
+    registers: int | None,
+    capability: int,
+) -> Any:
     import triton
     from triton.backends.compiler import GPUTarget
     from triton.compiler import ASTSource
@@ -18,10 +26,19 @@ def compile_kernel(folder: Path, source: str, signature: list[str], warps: int, 
     (path := folder / "kernel.py").write_text(source)
     linecache.clearcache()  # Triton reads the function's source back through it.
     kernel = runpy.run_path(str(path))["kernel"]
-    aligned = {(index,): [["tt.divisibility", 16]] for index, kind in enumerate(signature) if kind.startswith("*")}
+    aligned = {
+        (index,): [["tt.divisibility", 16]] for index, kind in enumerate(signature) if kind.startswith("*")
+    }
     described = ASTSource(kernel, dict(zip(kernel.arg_names, signature, strict=True)), attrs=aligned)
-    compiled = triton.compile(described, GPUTarget("cuda", capability, 32), {"num_warps": warps, "num_stages": stages, "maxnreg": registers})
-    cubin, described = base64.b64encode(compiled.asm["cubin"]).decode(), compiled.metadata.tensordesc_meta or ()
+    compiled = triton.compile(
+        described,
+        GPUTarget("cuda", capability, 32),
+        {"num_warps": warps, "num_stages": stages, "maxnreg": registers},
+    )
+    cubin, described = (
+        base64.b64encode(compiled.asm["cubin"]).decode(),
+        compiled.metadata.tensordesc_meta or (),
+    )
     boxes = [(*box["block_size"], box["elem_size"], box["swizzle"]) for box in described]
     return {"cubin": cubin, "shared_bytes": compiled.metadata.shared, "boxes": boxes}
 

@@ -41,7 +41,9 @@ class Network:
 
     node: Node
 
-    def __init__(self, library: Library, raw: Any, graph: Graph, options: TensorRTOptions, tf32: bool) -> None:
+    def __init__(
+        self, library: Library, raw: Any, graph: Graph, options: TensorRTOptions, tf32: bool
+    ) -> None:
         self.library, self.trt, self.raw, self.graph, self.options = library, library.trt, raw, graph, options
         self.tf32 = tf32
         self.dims: Any = {}
@@ -71,7 +73,9 @@ class Network:
 
     def layer(self, kind: str, *arguments: Any, **settings: Any) -> Any:
         """Call `add_<kind>`, name the layer after the node, and set its attributes."""
-        layer = getattr(self.raw, f"add_{kind}")(*(a.tensor if isinstance(a, Value) else a for a in arguments))
+        layer = getattr(self.raw, f"add_{kind}")(
+            *(a.tensor if isinstance(a, Value) else a for a in arguments)
+        )
         if layer is None:
             raise self.library.failure(f"refused a {kind} layer")
         layer.name = f"{self.node.name}/{kind}_{self.raw.num_layers}"
@@ -100,7 +104,9 @@ class Network:
         return self.layer("constant", tuple(tensor.shape), self.weights(tensor, tensor.dtype)).get_output(0)
 
     def constant(self, data: Any, dtype: torch.dtype | None = None) -> Value:
-        if not isinstance(data, torch.Tensor):  # Through the widest type, so that narrowing works as a cast does.
+        if not isinstance(
+            data, torch.Tensor
+        ):  # Through the widest type, so that narrowing works as a cast does.
             data = torch.tensor(data, dtype=torch.float64 if isinstance(data, float) else None)
         return Value(self, dtype or data.dtype, constant=data.to(dtype or data.dtype))
 
@@ -141,7 +147,9 @@ class Network:
     def where(self, condition: Value, a: Operand, b: Operand, dtype: torch.dtype | None = None) -> Value:
         values = self.aligned(a, b, dtype=dtype)
         rank = max(condition.ndim, values[0].ndim)
-        return self.output(self.layer("select", *(self.with_rank(x, rank) for x in (condition, *values))), values[0].dtype)
+        return self.output(
+            self.layer("select", *(self.with_rank(x, rank) for x in (condition, *values))), values[0].dtype
+        )
 
     def reduce(self, name: str, x: Value, axes: Iterable[int], keepdim: bool) -> Value:
         if x.ndim == 0:
@@ -154,7 +162,9 @@ class Network:
 
     def dynamic_size(self, x: Value, axis: int) -> Value:
         shape = self.shared(("shape", x), lambda: self.output(self.layer("shape", x), torch.int64))
-        return self.shared((x, axis), lambda: self.apply("gather", shape, self.constant(axis, torch.int32), 0))
+        return self.shared(
+            (x, axis), lambda: self.apply("gather", shape, self.constant(axis, torch.int32), 0)
+        )
 
     def vector(self, numbers: Sequence[Size]) -> Value:
         """Sizes as one shape tensor."""
@@ -215,7 +225,9 @@ class Network:
         a, b = self.aligned(a, b)
 
         def product(left: Value, right: Value) -> Value:
-            return self.apply("matrix_multiply", left, forms.NONE, right, forms.TRANSPOSE if transpose_b else forms.NONE)
+            return self.apply(
+                "matrix_multiply", left, forms.NONE, right, forms.TRANSPOSE if transpose_b else forms.NONE
+            )
 
         if dtype == torch.float16 and self.options.fp32_accumulation:
             # TensorRT reads these casts as a request to accumulate in FP32, and does not run them.

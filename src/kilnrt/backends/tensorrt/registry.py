@@ -29,7 +29,9 @@ class Converter:
 CONVERTERS: dict[Any, list[Converter]] = defaultdict(list)
 
 
-def converter(*ops: Any, check: Check | None = None, since: Mapping[str, tuple[int, int]] | None = None) -> Callable[[F], F]:
+def converter(
+    *ops: Any, check: Check | None = None, since: Mapping[str, tuple[int, int]] | None = None
+) -> Callable[[F], F]:
     """Register a function that takes the `Network` and the op's arguments, with tensors as `Value`s.
 
     `check` gives a reason for refusing a node. `since` gives the first release of each library that it serves.

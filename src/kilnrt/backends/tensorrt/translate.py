@@ -35,24 +35,33 @@ class _Dims(dict[str, Value]):
         return self[name]
 
 
-def translate(net: Network, region: Region, names: tuple[Sequence[str], Sequence[str]] | None) -> EngineLayout:
+def translate(
+    net: Network, region: Region, names: tuple[Sequence[str], Sequence[str]] | None
+) -> EngineLayout:
     """`names` are those of the inputs and of the outputs, for an engine that other tools will run."""
     graph = region.graph
     input_names = names[0] if names else [f"input_{index}" for index in range(len(region.inputs))]
     output_names = names[1] if names else [f"output_{index}" for index in range(len(region.outputs))]
 
     def bindings(nodes: list[Node], labels: Sequence[str]) -> tuple[Binding, ...]:
-        return tuple(Binding(label, dtype_name(value(n).dtype), graph.shape(n)) for n, label in zip(nodes, labels, strict=True))
+        return tuple(
+            Binding(label, dtype_name(value(n).dtype), graph.shape(n))
+            for n, label in zip(nodes, labels, strict=True)
+        )
 
     inputs, outputs = bindings(region.inputs, input_names), bindings(region.outputs, output_names)
-    values: dict[Node, Any] = {node: _add_input(net, b) for node, b in zip(region.inputs, inputs, strict=True)}
+    values: dict[Node, Any] = {
+        node: _add_input(net, b) for node, b in zip(region.inputs, inputs, strict=True)
+    }
     net.dims = _Dims(net, list(zip(inputs, values.values(), strict=True)))
     for node in region.body:
         net.node = node
         try:
             values[node] = _convert(net, node, values)
         except Exception as error:
-            raise BuildError(f"{op_name(node)} in {where(node)} could not be converted: {summary(error)}") from error
+            raise BuildError(
+                f"{op_name(node)} in {where(node)} could not be converted: {summary(error)}"
+            ) from error
     for node, binding in zip(region.outputs, outputs, strict=True):
         net.node, result = node, values[node]
         if result.constant is not None or result.tensor.is_network_input or result.tensor.is_network_output:
@@ -85,7 +94,9 @@ def _convert(net: Network, node: Node, values: dict[Node, Any]) -> Any:
     result, expected = net.cast(result, value(node).dtype), net.graph.shape(node)
     if result.constant is None and result.tensor.shape.__len__() < 0:
         raise net.library.failure("rejected a layer")
-    sizes_agree = all(f in (-1, e) or not isinstance(e, int) for f, e in zip(result.static_shape, expected, strict=False))
+    sizes_agree = all(
+        f in (-1, e) or not isinstance(e, int) for f, e in zip(result.static_shape, expected, strict=False)
+    )
     if result.ndim != len(expected) or not sizes_agree:
         raise BuildError(f"the result has the shape {result.static_shape}, not {expected}")
     return result

@@ -46,7 +46,9 @@ def candidates(schedule: Schedule, task: Task, gpu: Gpu) -> list[Tile]:
         settings = [(64, 256, 4, 2), (32, 256, 4, 2), (16, 256, 4, 2), (64, 64, 4, 4)]
     else:
         settings = [(64, 64, 4, 2), (64, 32, 4, 3), (128, 32, 4, 3), (128, 128, 8, 2), (64, 128, 4, 2)]
-    tiles = (Tile(rows, min(columns, keys, most), 0, warps, stages) for rows, columns, warps, stages in settings)
+    tiles = (
+        Tile(rows, min(columns, keys, most), 0, warps, stages) for rows, columns, warps, stages in settings
+    )
     return list(dict.fromkeys(tiles))
 
 
@@ -71,7 +73,11 @@ def generate(schedule: Schedule, task: Task, tile: Tile, gpu: Gpu) -> Kernel:
         return let(f"tl.broadcast_to({{}}, ({count}, {padded}))", term)
 
     precision, scale = dot_precision(task.node), width**-0.5 if given["scale"] is None else given["scale"]
-    scores = let(f"tl.dot({{}}, tl.trans({{}}){precision})", operand(query, row, tile.rows), operand(key, key_row, tile.columns))
+    scores = let(
+        f"tl.dot({{}}, tl.trans({{}}){precision})",
+        operand(query, row, tile.rows),
+        operand(key, key_row, tile.columns),
+    )
     visible = list(key_column.bounds) + [let("{} >= {}", row, key_column)] * given["is_causal"]
     seen = mask and values.at(mask, values.broadcast([sample, head, row, key_column], mask))
     if mask and value(mask).dtype == torch.bool:
@@ -85,7 +91,11 @@ def generate(schedule: Schedule, task: Task, tile: Tile, gpu: Gpu) -> Kernel:
     column = writer.columns(0, padded, value_width)
     write(values, writer.given("attended", LATE), [sample, head, row, column], row, column, 0, padded)
     one_step = isinstance(keys, int) and keys <= tile.columns
-    end = let("tl.minimum({}, {})", keys, (part + 1) * tile.rows) if given["is_causal"] and not one_step and part else keys
+    end = (
+        let("tl.minimum({}, {})", keys, (part + 1) * tile.rows)
+        if given["is_causal"] and not one_step and part
+        else keys
+    )
     return writer.finish(
         _TEMPLATE, product([batch, heads, down]), tile.warps, tile.stages, rows=tile.rows, columns=tile.columns,
         width=padded, end=end, scores=scores, factor=scale * math.log2(math.e), precision=precision,

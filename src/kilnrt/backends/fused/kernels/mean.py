@@ -25,7 +25,9 @@ mean = tl.sum(total, 0)[None, :] / {positions}
 
 def candidates(schedule: Schedule, task: Task, gpu: Gpu) -> list[Tile]:
     positions = usual_count(schedule.graph, schedule.graph.shape(task.node.all_input_nodes[0])[2:])
-    tiles = (Tile(min(power_of_two(positions), 8192 // columns), columns, warps=8) for columns in (32, 8, 128))
+    tiles = (
+        Tile(min(power_of_two(positions), 8192 // columns), columns, warps=8) for columns in (32, 8, 128)
+    )
     return list(dict.fromkeys(tiles))
 
 
@@ -33,7 +35,11 @@ def generate(schedule: Schedule, task: Task, tile: Tile, gpu: Gpu) -> Kernel:
     writer = Writer(gpu.capability)
     source: Any = task.node.args[0]
     values, (batch, channels, *image) = Values(schedule, task, writer), schedule.graph.shape(source)
-    across, block, positions = ceil_div(channels, tile.columns), writer.given("tl.program_id(0)"), writer.size(product(image))
+    across, block, positions = (
+        ceil_div(channels, tile.columns),
+        writer.given("tl.program_id(0)"),
+        writer.size(product(image)),
+    )
     column = writer.columns(block % across * tile.columns, tile.columns, channels)
     row = writer.rows(writer.given("start", LOOP), tile.rows, positions)
     term = values.at(source, [block // across, column, *values.split(row, image)], row.bounds)

@@ -92,7 +92,9 @@ class Product:
 
         def matches(other: Iterable[int]) -> bool:
             shape = self.graph.shape(node)
-            return [axis for axis in order if shape[axis] != 1] == [axis for axis in other if shape[axis] != 1]
+            return [axis for axis in order if shape[axis] != 1] == [
+                axis for axis in other if shape[axis] != 1
+            ]
 
         while node not in self.schedule.stored:
             if is_op(node, aten.permute.default):
@@ -112,7 +114,9 @@ class Product:
 
     def weight_sums(self) -> Buffer:
         """What the product gives for a row of ones, and so what a row's mean adds to it."""
-        return self.schedule.constant((self.node, "sums"), torch.float32, lambda: self._folded_weights().float().sum(1))
+        return self.schedule.constant(
+            (self.node, "sums"), torch.float32, lambda: self._folded_weights().float().sum(1)
+        )
 
     def shifts(self) -> Buffer | None:
         norm_bias = self.norm and arguments(self.norm).get("bias")
@@ -122,7 +126,11 @@ class Product:
             shift = weight(self.bias).float().expand(len(value(self.weight))) if self.bias else 0
             return shift + (weight(self.weight).float() * weight(norm_bias)).sum(1) if norm_bias else shift  # type: ignore[return-value]
 
-        return self.schedule.constant((self.node, "shifts"), torch.float32, make) if self.bias or norm_bias else None
+        return (
+            self.schedule.constant((self.node, "shifts"), torch.float32, make)
+            if self.bias or norm_bias
+            else None
+        )
 
     def _folded_weights(self) -> torch.Tensor:
         weight = self.schedule.weight(self.weight)
@@ -147,10 +155,16 @@ class _Generator:
         self.writer = writer = Writer(gpu.capability)
         self.values = Values(schedule, task, writer)
         self.row_count = product(self.product.row_shape)
-        self.across, self.down = ceil_div(self.product.width, tile.columns), ceil_div(self.row_count, tile.rows)
+        self.across, self.down = (
+            ceil_div(self.product.width, tile.columns),
+            ceil_div(self.row_count, tile.rows),
+        )
         block = writer.given("tl.program_id(0)")
         self.number, self.split = block // tile.splits, block % tile.splits
-        self.first_row, self.first_column = self.number // self.across * tile.rows, self.number % self.across * tile.columns
+        self.first_row, self.first_column = (
+            self.number // self.across * tile.rows,
+            self.number % self.across * tile.columns,
+        )
         self.steps = ceil_div(self.product.depth, tile.depth * tile.splits)
         # Each accumulator is (name, which half of a gated layer, first column, width).
         self.accumulators = [
@@ -162,7 +176,9 @@ class _Generator:
     def kernel(self) -> Kernel:
         tile, writer = self.tile, self.writer
         fields = {
-            "zeros": "\n".join(f"{name} = tl.zeros(({tile.rows}, {w}), tl.float32)" for name, _, _, w in self.accumulators),
+            "zeros": "\n".join(
+                f"{name} = tl.zeros(({tile.rows}, {w}), tl.float32)" for name, _, _, w in self.accumulators
+            ),
             "steps": self.steps,
             "dots": "\n".join(self._dots()),
         }
@@ -171,14 +187,21 @@ class _Generator:
         template = _TEMPLATE if tile.splits == 1 else _SPLIT_TEMPLATE
         fields |= {} if tile.splits == 1 else self._reduction()
         blocks = product([self.down, self.across, tile.splits])
-        return replace(writer.finish(template, blocks, tile.warps, tile.stages, **fields), registers=tile.registers)
+        return replace(
+            writer.finish(template, blocks, tile.warps, tile.stages, **fields), registers=tile.registers
+        )
 
     def _dots(self) -> list[str]:
         tile, shape, writer = self.tile, self.product, self.writer
-        step, reach = self.split * self.steps + writer.given("step", LOOP), tile.depth * tile.splits * self.steps
+        step, reach = (
+            self.split * self.steps + writer.given("step", LOOP),
+            tile.depth * tile.splits * self.steps,
+        )
         start, dtype, weights = step * tile.depth, shape.dtype, shape.weights()
         if tile.bulk and (matrix := shape.plain_input()):
-            left = writer.load_tile(matrix, dtype, (self.row_count, shape.depth), (self.first_row, start), (tile.rows, tile.depth))
+            left = writer.load_tile(
+                matrix, dtype, (self.row_count, shape.depth), (self.first_row, start), (tile.rows, tile.depth)
+            )
         else:
             left = writer.let(f"tl.broadcast_to({{}}, ({tile.rows}, {tile.depth}))", self._left(step, reach))
         lines = []
@@ -186,7 +209,9 @@ class _Generator:
             top = self.first_column + first
             if tile.bulk:
                 size = len(value(shape.weight)), shape.padded_depth
-                right = writer.load_tile(weights, dtype, size, (top + half * shape.width, start), (width, tile.depth))
+                right = writer.load_tile(
+                    weights, dtype, size, (top + half * shape.width, start), (width, tile.depth)
+                )
             else:
                 row = writer.rows(top, width, shape.width, tile=tile.columns) + half * shape.width
                 along = writer.columns(start, tile.depth, shape.padded_depth, tile=reach)
@@ -204,9 +229,13 @@ class _Generator:
             return values.narrow(node.args[0] if shape.norm else node, index, along.bounds)
         if not shape.channels_inner:
             channel, *taps = values.split(along, [shape.channels, *shape.window])
-        elif shape.channels % depth == 0:  # A step stays within one tap, which saves a division for each element.
+        elif (
+            shape.channels % depth == 0
+        ):  # A step stays within one tap, which saves a division for each element.
             *taps, part = values.split(step, [*shape.window, shape.channels // depth])
-            channel = writer.columns(part * depth, depth, depth)  # As a multiple, which lets Triton load vectors.
+            channel = writer.columns(
+                part * depth, depth, depth
+            )  # As a multiple, which lets Triton load vectors.
         else:
             *taps, channel = values.split(along, [*shape.window, shape.channels])
         position, inside = values.tap(shape.node, [index[0], 0, *index[1:]], taps)
@@ -227,8 +256,14 @@ class _Generator:
         for half, node in enumerate(task.accumulators):
             result, place = writer.given(f"sum{half}_{first}", LATE, DATA), column + half * shape.width
             if shape.norm:
-                mean, scale = values.row_statistics(shape.norm, values.through_views(shape.source, [*index[:-1], 0])[1])
-                result = result - mean * writer.load(shape.weight_sums(), torch.float32, place, ()) if mean else result
+                mean, scale = values.row_statistics(
+                    shape.norm, values.through_views(shape.source, [*index[:-1], 0])[1]
+                )
+                result = (
+                    result - mean * writer.load(shape.weight_sums(), torch.float32, place, ())
+                    if mean
+                    else result
+                )
                 result = result * scale
             shifts = shape.shifts()
             known[node] = result + writer.load(shifts, torch.float32, place, ()) if shifts else result
@@ -236,19 +271,36 @@ class _Generator:
             if is_op(node, *VIEWS):
                 known[node], index = known[node.all_input_nodes[0]], values.out_of(node, index)
             else:
-                known[node] = values.compute(node, lambda n, at=index: known.get(n) or values.at(n, values.broadcast(at, n)))  # type: ignore[misc]
+                known[node] = values.compute(
+                    node, lambda n, at=index: known.get(n) or values.at(n, values.broadcast(at, n))
+                )  # type: ignore[misc]
         write(values, known[task.root], index, row, column, self.first_column + first, width)
 
     def _reduction(self) -> dict[str, Any]:
         tile, writer = self.tile, self.writer
-        tiles, size = product([self.down, self.across]), tile.rows * tile.columns * len(self.task.accumulators)
+        tiles, size = (
+            product([self.down, self.across]),
+            tile.rows * tile.columns * len(self.task.accumulators),
+        )
         parts = writer.pointer(Buffer(torch.float32, product([tiles, tile.splits, size])), torch.float32)
         counters = writer.pointer(self.product.schedule.counters, torch.int32)
         spill, gather, offset = [], [], 0
         for name, _, _, width in self.accumulators:
-            within = f"{offset} + tl.arange(0, {tile.rows})[:, None] * {width} + tl.arange(0, {width})[None, :]"
+            within = (
+                f"{offset} + tl.arange(0, {tile.rows})[:, None] * {width} + tl.arange(0, {width})[None, :]"
+            )
             spill.append(f"tl.store({parts} + tl.program_id(0) * {size} + {within}, {name})")
-            places = (f"{parts} + ({self.number} * {tile.splits} + {split}) * {size} + {within}" for split in range(tile.splits))
-            gather.append(f"{name} = " + " + ".join(f'tl.load({place}, cache_modifier=".cg")' for place in places))
+            places = (
+                f"{parts} + ({self.number} * {tile.splits} + {split}) * {size} + {within}"
+                for split in range(tile.splits)
+            )
+            gather.append(
+                f"{name} = " + " + ".join(f'tl.load({place}, cache_modifier=".cg")' for place in places)
+            )
             offset += tile.rows * width
-        return {"spill": "\n".join(spill), "gather": "\n".join(gather), "counter": f"{counters} + {self.number}", "last": tile.splits - 1}
+        return {
+            "spill": "\n".join(spill),
+            "gather": "\n".join(gather),
+            "counter": f"{counters} + {self.number}",
+            "last": tile.splits - 1,
+        }

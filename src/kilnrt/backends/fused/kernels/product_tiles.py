@@ -32,7 +32,15 @@ def candidates(schedule: Schedule, task: Task, gpu: Gpu) -> list[Tile]:
         rows, columns, splits = shape
         depth, results = product.depth / splits, rows * columns * halves
         loading = (rows + columns * halves) * depth * item / _BYTES
-        multiplying = 2 * results * depth / _OPERATIONS * (1 if rows >= 64 else 4) * (1.3 if results > 128 * 128 else 1) * (item // 2) ** 2
+        multiplying = (
+            2
+            * results
+            * depth
+            / _OPERATIONS
+            * (1 if rows >= 64 else 4)
+            * (1.3 if results > 128 * 128 else 1)
+            * (item // 2) ** 2
+        )
         reducing = _SPLIT_US + (splits + 1) * results * 4 / _BYTES if splits > 1 else 0
         waves = ceil_div(blocks(*shape), gpu.processors)
         # Blocks that share a multiprocessor hide each other's start and epilogue.
@@ -42,14 +50,20 @@ def candidates(schedule: Schedule, task: Task, gpu: Gpu) -> list[Tile]:
 
     shapes = [
         (rows, columns, splits)
-        for rows, columns, splits in itertools.product((16, 32, 64, 128, 256), (16, 32, 48, 64, 96, 128, 192, 256), (1, 2, 3, 4, 6, 8))
+        for rows, columns, splits in itertools.product(
+            (16, 32, 64, 128, 256), (16, 32, 48, 64, 96, 128, 192, 256), (1, 2, 3, 4, 6, 8)
+        )
         if rows <= max(power_of_two(height), 16)
         and (rows <= 128 or product.is_linear or product.channels % 8 == 0)
         and (columns % 3 or (product.width % columns == 0 and 64 <= rows <= 128))
+        and (columns < 256 or rows == 128)
         and narrowest <= pieces(columns)[-1][1]
         and columns <= max(power_of_two(product.width), narrowest)
         and rows * columns * halves * item <= 128 * 256 * 2
-        and (splits == 1 or (product.depth >= 128 * splits and blocks(rows, columns, splits) <= 2 * gpu.processors))
+        and (
+            splits == 1
+            or (product.depth >= 128 * splits and blocks(rows, columns, splits) <= 2 * gpu.processors)
+        )
     ]
     ranked = sorted(shapes, key=cost)
     # The model knows least about splitting, so both kinds are always timed.
@@ -59,7 +73,9 @@ def candidates(schedule: Schedule, task: Task, gpu: Gpu) -> list[Tile]:
     return list(dict.fromkeys(tiles))
 
 
-def _pipelines(product: Product, halves: int, rows: int, columns: int, splits: int, blocks: int, gpu: Gpu) -> Iterator[Tile]:
+def _pipelines(
+    product: Product, halves: int, rows: int, columns: int, splits: int, blocks: int, gpu: Gpu
+) -> Iterator[Tile]:
     """Ways to run one shape of tile."""
     part, results = ceil_div(product.depth, splits), rows * columns * halves
     step_bytes = (rows + columns * halves) * product.dtype.itemsize
@@ -68,10 +84,16 @@ def _pipelines(product: Product, halves: int, rows: int, columns: int, splits: i
     def pipelined(deepest: int, together: int, warps: int, bulk: bool, registers: int | None = None) -> Tile:
         """As many stages as let `together` blocks share a multiprocessor."""
         room = gpu.shared_bytes // together - _RESERVED_BYTES
-        steps = [step for step in (256, 128, 64, 32, 16) if step <= max(min(deepest, room // 3 // step_bytes), 16)]
-        even = (step for step in steps if part % step == 0 and step >= min(steps[0], 32 if part < 128 else 64))
+        steps = [
+            step for step in (256, 128, 64, 32, 16) if step <= max(min(deepest, room // 3 // step_bytes), 16)
+        ]
+        even = (
+            step for step in steps if part % step == 0 and step >= min(steps[0], 32 if part < 128 else 64)
+        )
         depth = next(even, min(steps[0], power_of_two(max(part, 16)), 64))
-        stages = min(room // (step_bytes * depth), ceil_div(part, depth) + 1, 8 if blocks <= gpu.processors else 4)
+        stages = min(
+            room // (step_bytes * depth), ceil_div(part, depth) + 1, 8 if blocks <= gpu.processors else 4
+        )
         return Tile(rows, columns, depth, warps, max(stages, 2), splits, registers, bulk and has_engine)
 
     plain = bool(product.plain_input())
@@ -92,4 +114,5 @@ def _pipelines(product: Product, halves: int, rows: int, columns: int, splits: i
             yield pipelined(deepest, 2, 4, True)
         else:
             yield pipelined(deepest, 2, 4, True)
-            yield pipelined(deepest, 3, 4, plain, 168 if results <= 64 * 192 else None)
+            if results <= 64 * 128:
+                yield pipelined(deepest, 3, 4, plain, 168)

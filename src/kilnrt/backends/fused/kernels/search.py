@@ -26,7 +26,11 @@ def candidates(schedule: Schedule, task: Task, gpu: Gpu) -> list[Tile]:
 
 def generate(schedule: Schedule, task: Task, tile: Tile, gpu: Gpu) -> Kernel:
     writer, source = Writer(gpu.capability), task.node.all_input_nodes[0]
-    values, shape, block = Values(schedule, task, writer), schedule.graph.shape(source), writer.given("tl.program_id(0)")
+    values, shape, block = (
+        Values(schedule, task, writer),
+        schedule.graph.shape(source),
+        writer.given("tl.program_id(0)"),
+    )
     count = writer.size(product(shape))
     position = writer.columns(writer.given("start", LOOP), tile.columns, count)
     term = writer.mask([values.at(source, values.split(position, shape)), *position.bounds])

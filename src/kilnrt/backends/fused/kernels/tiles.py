@@ -41,7 +41,9 @@ class Tile:
     alone: bool = False
 
 
-def write(values: Values, result: Term, index: Sequence[Index], rows: Term, columns: Term, start: Index, width: int) -> None:
+def write(
+    values: Values, result: Term, index: Sequence[Index], rows: Term, columns: Term, start: Index, width: int
+) -> None:
     """Store a tile of the task's root, and its row sums if a norm needs them.
 
     `rows` and `columns` bound the tile, whose columns are the `width` from `start` on.
@@ -49,7 +51,13 @@ def write(values: Values, result: Term, index: Sequence[Index], rows: Term, colu
     task, writer, dtype = values.task, values.writer, value(values.task.root).dtype
     narrow = values.convert(result, working_type(dtype), dtype)
     if task.stores:
-        writer.store(values.schedule.stored[task.root].buffer, dtype, values.offset(task.root, index), narrow, rows.bounds + columns.bounds)
+        writer.store(
+            values.schedule.stored[task.root].buffer,
+            dtype,
+            values.offset(task.root, index),
+            narrow,
+            rows.bounds + columns.bounds,
+        )
     if (sums := task.sums) is None:
         return
     # The sums are of the rounded values, since those are what the norm will read.
@@ -62,5 +70,7 @@ def write(values: Values, result: Term, index: Sequence[Index], rows: Term, colu
     slot = writer.columns(start // sums.group, count, sums.slots, LATE, tile=sums.slots + 1)
     offset = values.sums_offset(sums, index) + slot
     for position, template in enumerate(("{0}", "{0} * {0}")):
-        total = writer.let(f"tl.where(tl.arange(0, {count})[None, :] == 0, tl.sum({template}, 1)[:, None], 0.0)", kept)
+        total = writer.let(
+            f"tl.where(tl.arange(0, {count})[None, :] == 0, tl.sum({template}, 1)[:, None], 0.0)", kept
+        )
         writer.store(sums.buffer, torch.float32, offset + position * sums.slots, total, rows.bounds)

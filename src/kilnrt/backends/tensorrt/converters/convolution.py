@@ -79,7 +79,14 @@ def _plain_window(node: Node) -> str | None:
 
 
 def _pool(
-    name: str, rank: int, net: Network, x: Value, kernel: list[int], stride: list[int], padding: list[int], *_: Any
+    name: str,
+    rank: int,
+    net: Network,
+    x: Value,
+    kernel: list[int],
+    stride: list[int],
+    padding: list[int],
+    *_: Any,
 ) -> Value:
     given = arguments(net.node)
     modes = net.trt.PaddingMode
@@ -98,7 +105,9 @@ def _pool(
 def _even_windows(node: Node) -> str | None:
     wanted: Any = node.args[1]
     pairs = zip(value(node.args[0]).shape[-len(wanted) :], wanted, strict=True)
-    even = all(size == 1 for size in wanted) or all(type(a) is type(b) is int and a % b == 0 for a, b in pairs)
+    even = all(size == 1 for size in wanted) or all(
+        type(a) is type(b) is int and a % b == 0 for a, b in pairs
+    )
     return None if even else "its windows differ in size"
 
 
@@ -109,13 +118,18 @@ def _adaptive_average(net: Network, x: Value, wanted: list[int]) -> Value:
     kernel = [size // count for size, count in zip(x.static_shape[-rank:], wanted, strict=True)]
     window = _per_axis(kernel, rank, 1)
     return _as_image(
-        net, x, rank, lambda image: net.apply("pooling_nd", image, net.trt.PoolingType.AVERAGE, window, stride_nd=window)
+        net,
+        x,
+        rank,
+        lambda image: net.apply("pooling_nd", image, net.trt.PoolingType.AVERAGE, window, stride_nd=window),
     )
 
 
 for _rank in (1, 2, 3):
     converter(getattr(aten, f"max_pool{_rank}d").default, check=_plain_window)(partial(_pool, "MAX", _rank))
-    converter(getattr(aten, f"avg_pool{_rank}d").default, check=_plain_window)(partial(_pool, "AVERAGE", _rank))
+    converter(getattr(aten, f"avg_pool{_rank}d").default, check=_plain_window)(
+        partial(_pool, "AVERAGE", _rank)
+    )
     converter(getattr(aten, f"adaptive_avg_pool{_rank}d").default, check=_even_windows)(_adaptive_average)
 
 

@@ -35,7 +35,9 @@ def gather(net: Network, x: Value, axis: int, indices: Value, sparse_grad: bool 
 
 
 def _by_position(node: Node) -> str | None:
-    masks = any(value(index).dtype in (torch.bool, torch.uint8) for index in node.args[1] if index is not None)  # type: ignore[union-attr]
+    masks = any(
+        value(index).dtype in (torch.bool, torch.uint8) for index in node.args[1] if index is not None
+    )  # type: ignore[union-attr]
     return "a mask as an index gives a size that depends on data" if masks else None
 
 
