@@ -7,6 +7,8 @@ import argparse
 import importlib
 import json
 import resource
+import subprocess
+import sys
 import tempfile
 import time
 from pathlib import Path
@@ -18,6 +20,8 @@ from cuda.bindings import driver
 import kilnrt
 from kilnrt.core.events import PhaseFinished
 from kilnrt.planner.timing import interleaved_ms
+
+LOAD = "import sys, time, kilnrt.api; t = time.time(); kilnrt.load(sys.argv[1]); print(time.time() - t)"
 
 
 def peak_mib():
@@ -49,7 +53,7 @@ def main():
 
     start = time.perf_counter()
     fast = kilnrt.compile(
-        model, inputs, precision=arguments.precision, backends=arguments.backends, on_event=note_peak
+        model, inputs, precision=arguments.precision, backends=arguments.backends, on_event=note_peak, cache=False
     )
     figures |= {
         "compile_s": time.perf_counter() - start,
@@ -68,9 +72,7 @@ def main():
 
     with tempfile.TemporaryDirectory() as folder:
         fast.save(path := Path(folder) / "bert.kiln")
-        start = time.perf_counter()
-        kilnrt.load(path)
-        figures["load_in_the_same_process_s"] = time.perf_counter() - start
+        figures["load_s"] = float(subprocess.check_output([sys.executable, "-c", LOAD, path]))
     print(json.dumps(figures, indent=1))
 
 

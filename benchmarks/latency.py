@@ -23,18 +23,24 @@ def serve(connection, model_name, batch, runner):
     import torch
     from models import create
     from runners import RUNNERS
+    from torch.nn.attention import SDPBackend, sdpa_kernel
+    from torch.utils.flop_counter import FlopCounterMode
 
     torch.set_grad_enabled(False)
     try:
         model, draw = create(model_name, "cuda")
         inputs = [draw(batch) for _ in range(4)]
         with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
-            truth = model(inputs[1])
+            with FlopCounterMode(display=False) as counter, sdpa_kernel(SDPBackend.MATH):
+                truth = model(inputs[1])
         inputs = [x.half() if x.is_floating_point() else x for x in inputs]
         start = time.perf_counter()
         call = RUNNERS[runner](model.half(), inputs[0])
         facts = {"compile_s": time.perf_counter() - start, "gpu": torch.cuda.get_device_name()}
         facts["error"] = float((call(inputs[1]).float() - truth).norm() / truth.norm())
+        tables = [module.weight for module in model.modules() if isinstance(module, torch.nn.Embedding)]
+        facts["weight_bytes"] = sum(weight.nbytes for weight in set(model.parameters()) - set(tables))
+        facts["operations"] = counter.get_total_flops()
         if hasattr(call, "report"):
             facts["report"] = call.report.to_dict()
         torch.cuda.synchronize()
@@ -63,8 +69,7 @@ def measure(entries):
         theirs.close()
         workers[key] = ours
     results = {
-        key: dict(zip(("model", "batch", "runner"), key, strict=True)) | _receive(w)
-        for key, w in workers.items()
+        key: dict(zip(("model", "batch", "runner"), key, strict=True)) | _receive(w) for key, w in workers.items()
     }
     for row in rows:
         times = {key: [] for key in workers if key[:2] == row and "failure" not in results[key]}
@@ -94,28 +99,24 @@ def show(results):
         if "failure" in result:
             print(head, "failed:", result["failure"][-600:])
             continue
-        row = [
-            r for r in results if (r["model"], r["batch"]) == (result["model"], result["batch"]) and "ms" in r
-        ]
+        row = [r for r in results if (r["model"], r["batch"]) == (result["model"], result["batch"]) and "ms" in r]
         peers = [r["ms"] for r in row if "report" not in r]
         verdict = (
-            f"{min(peers) / result['ms']:.2f} ({result['report']['plan']})"
-            if peers and "report" in result
-            else ""
+            f"{min(peers) / result['ms']:.2f} ({result['report']['plan']})" if peers and "report" in result else ""
         )
         print(f"{head}{result['ms']:8.3f}{result['error']:9.4f}{result['compile_s']:11.1f}  {verdict}")
 
 
 def main():
-    from models import MAIN_ROWS
+    from models import FURTHER_ROWS, MAIN_ROWS
     from runners import DEFAULT_RUNNERS, RUNNERS
 
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("rows", nargs="*", help="such as bert:1; the default is the seven main rows")
+    parser.add_argument("rows", nargs="*", help="such as bert:1; the default is all twelve")
     parser.add_argument("--runners", nargs="+", choices=RUNNERS, default=DEFAULT_RUNNERS)
     parser.add_argument("--json", type=Path, help="a file for the full results")
     arguments = parser.parse_args()
-    rows = [(row.split(":")[0], int(row.split(":")[1])) for row in arguments.rows] or MAIN_ROWS
+    rows = [(row.split(":")[0], int(row.split(":")[1])) for row in arguments.rows] or MAIN_ROWS + FURTHER_ROWS
     # Many processes compile at once, so each keeps to few cores.
     os.environ.update(TORCHINDUCTOR_COMPILE_THREADS="1", OMP_NUM_THREADS="2")
     results = measure([(*row, runner) for runner in arguments.runners for row in rows])

@@ -31,9 +31,7 @@ class FirstResult(nn.Module):
 
 
 def _text(model, *more_inputs):
-    return FirstResult(model, "input_ids", *more_inputs), lambda batch: torch.randint(
-        0, 30000, (batch, LENGTH)
-    )
+    return FirstResult(model, "input_ids", *more_inputs), lambda batch: torch.randint(0, 30000, (batch, LENGTH))
 
 
 def _vision(model):
@@ -51,15 +49,11 @@ _MINILM_L6 = {
     "num_attention_heads": 12,
 }
 MODELS = {
-    "resnet50": lambda: _vision(
-        transformers.ResNetForImageClassification(transformers.ResNetConfig(num_labels=1000))
-    ),
+    "resnet50": lambda: _vision(transformers.ResNetForImageClassification(transformers.ResNetConfig(num_labels=1000))),
     "bert": lambda: _text(transformers.BertModel(transformers.BertConfig())),
     "gpt2": lambda: _text(transformers.GPT2Model(transformers.GPT2Config(use_cache=False))),
     "vit": lambda: _vision(transformers.ViTForImageClassification(transformers.ViTConfig(num_labels=1000))),
-    "llama": lambda: _text(
-        transformers.LlamaModel(transformers.LlamaConfig(**_SMOLLM2_135M, use_cache=False))
-    ),
+    "llama": lambda: _text(transformers.LlamaModel(transformers.LlamaConfig(**_SMOLLM2_135M, use_cache=False))),
     "t5": lambda: _text(transformers.T5Model(transformers.T5Config(use_cache=False)), "decoder_input_ids"),
     "minilm": lambda: _text(transformers.BertModel(transformers.BertConfig(**_MINILM_L6))),
     "mobilenet": lambda: _vision(
@@ -82,9 +76,7 @@ def create(name, device):
             parameter.add_(torch.randn_like(parameter) * 0.05)
     for name, module in model.named_modules():
         if name.endswith(("layer.2.normalization", "reduce_1x1.normalization")):
-            module.weight.mul_(
-                0.2
-            )  # As after training. At full gain, residual branches amplify rounding tenfold.
+            module.weight.mul_(0.2)  # As after training. At full gain, residual branches amplify rounding tenfold.
     model.eval()
     if norms := [module for module in model.modules() if isinstance(module, nn.BatchNorm2d)]:
         for norm in norms:  # Without real statistics, activations overflow FP16.

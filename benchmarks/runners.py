@@ -1,8 +1,25 @@
 """kilnrt and its peers. Each takes a fresh input and returns an output that the caller owns."""
 
+import tempfile
+from pathlib import Path
+
+import filelock
 import torch
 
 import kilnrt
+from kilnrt.core.events import PhaseFinished, PhaseStarted
+
+_TIMING = filelock.FileLock(Path(tempfile.gettempdir()) / "kilnrt-benchmark.lock")
+
+
+def _take_turns(event):
+    """Compilations run side by side, but only one at a time may use the GPU as a stopwatch."""
+    if isinstance(event, PhaseStarted | PhaseFinished) and event.name in ("tune kernels", "time plans"):
+        _TIMING.acquire() if isinstance(event, PhaseStarted) else _TIMING.release()
+
+
+def _kilnrt(backends=None):
+    return lambda model, x: kilnrt.compile(model, (x,), backends=backends, cache=False, on_event=_take_turns)
 
 
 def _graphed(function, example):
@@ -50,9 +67,7 @@ def tensorrt_onnx(model, x):
     parser = trt.OnnxParser(network, logger)
     assert parser.parse(exported.model_proto.SerializeToString()), parser.get_error(0)
     runtime = trt.Runtime(logger)
-    engine = runtime.deserialize_cuda_engine(
-        builder.build_serialized_network(network, builder.create_builder_config())
-    )
+    engine = runtime.deserialize_cuda_engine(builder.build_serialized_network(network, builder.create_builder_config()))
     context = engine.create_execution_context()
     input_name, output_name = map(engine.get_tensor_name, range(2))
     output = torch.empty(tuple(context.get_tensor_shape(output_name)), dtype=torch.half, device="cuda")
@@ -67,9 +82,9 @@ def tensorrt_onnx(model, x):
 
 
 RUNNERS = {
-    "kilnrt": lambda model, x: kilnrt.compile(model, (x,), cache=False),
-    "kilnrt-fused": lambda model, x: kilnrt.compile(model, (x,), backends=["fused"], cache=False),
-    "kilnrt-tensorrt": lambda model, x: kilnrt.compile(model, (x,), backends=["tensorrt"]),
+    "kilnrt": _kilnrt(),
+    "kilnrt-fused": _kilnrt("fused"),
+    "kilnrt-tensorrt": _kilnrt("tensorrt"),
     "eager-graph": eager_graph,
     "torch-compile": torch_compile,
     "torch-compile-max": lambda model, x: torch_compile(model, x, "max-autotune"),

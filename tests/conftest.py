@@ -16,6 +16,11 @@ def pytest_collection_modifyitems(items):
 
 
 @pytest.fixture(autouse=True)
+def own_cache(monkeypatch, tmp_path_factory):
+    monkeypatch.setattr("platformdirs.user_cache_path", lambda _: tmp_path_factory.getbasetemp() / "cache")
+
+
+@pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
     with torch.no_grad():

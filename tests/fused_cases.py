@@ -16,9 +16,7 @@ def linear(draw):
         hidden = F.gelu(a(x))
         return b(hidden).tanh() * 2 + x, hidden.transpose(1, 2)
 
-    return Function(function, a=nn.Linear(depth, width), b=nn.Linear(width, depth, bias=False)), [
-        (draw(1, 70), depth)
-    ]
+    return Function(function, a=nn.Linear(depth, width), b=nn.Linear(width, depth, bias=False)), [(draw(1, 70), depth)]
 
 
 def deep_linear(draw):

@@ -14,6 +14,7 @@ from kilnrt.runtime.kernels import place
 _TYPES = {
     "*fp16": torch.half,
     "*fp32": torch.float,
+    "*fp64": torch.double,
     "*i32": torch.int32,
     "*i64": torch.int64,
     "*i1": torch.bool,
@@ -38,13 +39,9 @@ class InterpretedStep:
     def run(self, inputs, sizes):
         layout, named = self.layout, dict(zip(self.layout.dims, sizes, strict=True))
         outputs = [
-            torch.empty([evaluate(s, named) for s in b.shape], dtype=getattr(torch, b.dtype))
-            for b in layout.outputs
+            torch.empty([evaluate(s, named) for s in b.shape], dtype=getattr(torch, b.dtype)) for b in layout.outputs
         ]
-        buffers = [
-            tensor.contiguous().reshape(-1).view(torch.uint8)
-            for tensor in (*inputs, *outputs, *self.constants)
-        ]
+        buffers = [tensor.contiguous().reshape(-1).view(torch.uint8) for tensor in (*inputs, *outputs, *self.constants)]
         for output in buffers[len(inputs) : len(inputs) + len(outputs)]:
             output.fill_(255)
         counts = [evaluate(count, named) for count in layout.temporaries]
@@ -57,8 +54,7 @@ class InterpretedStep:
         for launch in layout.launches:
             function, signature = self.kernels[launch.binary]
             pointers = [
-                buffers[number].view(_TYPES[kind])
-                for number, kind in zip(launch.buffers, signature, strict=False)
+                buffers[number].view(_TYPES[kind]) for number, kind in zip(launch.buffers, signature, strict=False)
             ]
             matrices = [
                 TensorDescriptor.from_tensor(

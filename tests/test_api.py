@@ -100,9 +100,7 @@ def test_a_layers_name_stays_text_in_a_report():
 
 @pytest.mark.gpu
 def test_the_runtime_cache_is_written_and_read_again(tmp_path):
-    options = kilnrt.TensorRTOptions(
-        timing_cache=tmp_path / "kernels.cache", workspace=1 << 28, fp32_accumulation=True
-    )
+    options = kilnrt.TensorRTOptions(timing_cache=tmp_path / "kernels.cache", workspace=1 << 28, fp32_accumulation=True)
     model, x = mlp().cuda().half(), X.cuda().half()
     first, second = (compile_on("cuda", model, (x,), tensorrt=options)(x) for _ in range(2))
     assert first.equal(second) and (tmp_path / "kernels.cache").stat().st_size > 1000

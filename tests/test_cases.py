@@ -287,9 +287,7 @@ class TestArguments:
         fast, table = compiled
         arguments = Batch(rows(3, device), 3.0), table, Mode.ADD
         wanted = Flexible()(*arguments, double=True)
-        by_name = fast(
-            double=True, mode=Mode.ADD, table=dict(reversed(table.items())), batch=arguments[0], bias=None
-        )
+        by_name = fast(double=True, mode=Mode.ADD, table=dict(reversed(table.items())), batch=arguments[0], bias=None)
         for found in (fast(*arguments, True), by_name):
             assert list(map(type, found.values())) == list(map(type, wanted.values()))
             assert (found["rows"], found["tag"], found["pair"].right, found["batch"].scale) == (
@@ -321,7 +319,8 @@ class TestArguments:
         x = np.random.RandomState(0).randn(4, 16).astype("float32")
         fast = compile_on(device, model, (x,))
         for given in (x, x[::-1], x.astype(">f4"), np.broadcast_to(x[0], x.shape)):
-            assert isinstance(found := fast(given), np.ndarray)
+            found = fast(given)
+            assert isinstance(found, np.ndarray)
             assert_close(torch.from_numpy(found), model(torch.tensor(given.astype("float32").copy())))
 
     def test_autograd_and_autocast_do_not_leak_in(self, device):

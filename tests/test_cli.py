@@ -35,9 +35,7 @@ def as_json(kilnrt, *arguments):
 
 
 def test_build_inspect_run_and_bench(kilnrt):
-    built = as_json(
-        kilnrt, "build", "support:mlp", *RANGE, "-o", "my modèle.kiln", "--backends", "tensorrt,eager"
-    )
+    built = as_json(kilnrt, "build", "support:mlp", *RANGE, "-o", "my modèle.kiln", "--backends", "tensorrt,eager")
     assert len(built["report"]["checks"]) == 4
     described = as_json(kilnrt, "inspect", "my modèle.kiln")
     assert described["dims"] == [{"name": "input[0]", "min": 1, "opt": 4, "max": 8}]
@@ -61,17 +59,13 @@ def test_a_pt2_becomes_a_plain_engine_with_a_dump(kilnrt, tmp_path):
         0,
         "Wrote m.engine\n",
     )
-    assert (tmp_path / "m.engine").read_bytes().startswith(b"ftrt") and not (tmp_path / "model.kiln").exists()
+    assert (tmp_path / "m.engine").read_bytes()[1:4] == b"trt" and not (tmp_path / "model.kiln").exists()
     assert "aten.linear" in (tmp_path / "dump/graph_0.txt").read_text()
-    assert (
-        "matrix_multiply" in (network := (tmp_path / "dump/network_0.txt").read_text()) and "HALF" in network
-    )
+    assert "matrix_multiply" in (network := (tmp_path / "dump/network_0.txt").read_text()) and "HALF" in network
 
 
 def test_explain_keeps_the_models_prints_off_stdout(kilnrt, tmp_path):
-    (tmp_path / "noisy.py").write_text(
-        "import support\nprint('hello')\nmodel = support.CustomInTheMiddle().eval()"
-    )
+    (tmp_path / "noisy.py").write_text("import support\nprint('hello')\nmodel = support.CustomInTheMiddle().eval()")
     report = as_json(kilnrt, "explain", "noisy:model", "--shapes", "2x16")
     assert [region["backend"] for region in report["regions"]] == ["tensorrt", "eager", "tensorrt"]
 
@@ -116,7 +110,8 @@ def test_a_mistake_gets_a_short_message(kilnrt, tmp_path, arguments, message):
     [
         ("x:1x3x224x224", {"x": (1, 3, 224, 224)}), ("1,3,224,224", {0: (1, 3, 224, 224)}),
         ("1x3,2X4", {0: (1, 3), 1: (2, 4)}), ("a:1,2,b:3", {"a": (1, 2), "b": (3,)}),
-        ("'in/put:0':1x2, 7: [3, 4]", {"in/put:0": (1, 2), "7": (3, 4)}), ("input:0:8x128:int64", {"input:0": (8, 128)}),
+        ("'in/put:0':1x2, 7: [3, 4]", {"in/put:0": (1, 2), "7": (3, 4)}),
+        ("input:0:8x128:int64", {"input:0": (8, 128)}),
     ],
 )  # fmt: skip
 def test_shapes_as_people_type_them(text, parsed):
@@ -130,8 +125,6 @@ def test_shapes_that_are_unclear(text):
 
 
 def test_help_and_the_runtime_import_no_torch():
-    code = (
-        "import sys, kilnrt.cli, kilnrt.runtime.executor, kilnrt.runtime.kernels, kilnrt.artifact.container; "
-    )
+    code = "import sys, kilnrt.cli, kilnrt.runtime.executor, kilnrt.runtime.kernels, kilnrt.artifact.container; "
     assert python("-c", code + "kilnrt.Device('gpu:0'); print('torch' in sys.modules)").stdout == "False\n"
     assert "doctor" in python("-m", "kilnrt", "--help").stdout

@@ -211,9 +211,7 @@ def prepared(name, dtype, dynamic, device):
     tensors = [x.to(device, dtype if x.is_floating_point() else x.dtype) for x in (make() for make in inputs)]
     batch = kilnrt.Dim("batch", min=1, opt=4, max=7) if dynamic else 4
     values = {"indexing": [None, (0, 6)]}.get(name, [None] * len(tensors))
-    described = [
-        kilnrt.Input((batch, *x.shape[1:]), example=x, values=v) for x, v in zip(tensors, values, strict=True)
-    ]
+    described = [kilnrt.Input((batch, *x.shape[1:]), example=x, values=v) for x, v in zip(tensors, values, strict=True)]
     return trained_like(make()).to(device, dtype), tensors, described
 
 
@@ -231,9 +229,7 @@ def test_matches_pytorch(name, dtype, dynamic):
     assert backends_of(fast.report) == ["tensorrt"]
     uses_tf32 = name.startswith("windows")
     tolerance = {"float32": 3e-3 if uses_tf32 else 1e-4, "float16": 1e-2, "bfloat16": 8e-2}[dtype]
-    torch.testing.assert_close(
-        fast(*tensors), model(*tensors), rtol=tolerance, atol=tolerance, equal_nan=True
-    )
+    torch.testing.assert_close(fast(*tensors), model(*tensors), rtol=tolerance, atol=tolerance, equal_nan=True)
 
 
 def test_the_cases_reach_every_converter():

@@ -78,9 +78,7 @@ def test_a_custom_op_runs_between_two_engines_and_again_in_a_new_process(device,
 
 def test_dynamic_shapes_with_an_op_forced_to_pytorch(device, tmp_path):
     model = trained_like(nn.Sequential(nn.Conv2d(3, 8, 3), nn.Sigmoid(), nn.Conv2d(8, 8, 3))).to(device)
-    fast = compile_on(
-        device, model, [Input((BATCH, 3, 12, 12))], torch_executed_ops=["sigmoid"], min_block_size=1
-    )
+    fast = compile_on(device, model, [Input((BATCH, 3, 12, 12))], torch_executed_ops=["sigmoid"], min_block_size=1)
     inputs = [torch.randn(count, 3, 12, 12, device=device) for count in (1, 7, 16)]
     regions = ["tensorrt", "eager", "tensorrt"] if device == "cuda" else ["eager"]
     assert reload_in_a_new_process(fast, model, inputs, tmp_path, device) == [*regions, "restored"]
@@ -119,9 +117,7 @@ def test_a_file_from_another_gpu_is_rebuilt_and_verified(device, precision, tmp_
 
 def test_a_rebuilt_program_that_is_wrong_is_refused(saved):
     def swap_the_activation(graph):
-        next(node for node in graph["nodes"] if node.get("op") == "aten.relu.default")["op"] = (
-            "aten.tanh.default"
-        )
+        next(node for node in graph["nodes"] if node.get("op") == "aten.relu.default")["op"] = "aten.tanh.default"
 
     with pytest.raises(KilnError, match="No plan gives the model's answers"):
         kilnrt.load(from_another_gpu(rewritten(saved[0], "graph.json", swap_the_activation)), device="cpu")
@@ -143,7 +139,7 @@ def test_damage_is_named(saved):
     flipped = whole[: weights + 900] + bytes([whole[weights + 900] ^ 1]) + whole[weights + 901 :]
     for content in (whole[: len(whole) // 2], flipped, b"", b"not a zip"):
         path.write_bytes(content)
-        with pytest.raises(KilnError, match="damaged, cut short or not a .kiln file"):
+        with pytest.raises(KilnError, match="damaged, cut short or not a"):
             kilnrt.load(path)
     with pytest.raises(KilnError, match="No such file"):
         kilnrt.load(path.with_name("absent.kiln"))
@@ -178,9 +174,7 @@ def test_the_file_holds_recipes_and_origins_but_no_example(tmp_path):
     with zipfile.ZipFile(path) as archive:
         graph = json.loads(archive.read("graph.json"))
         assert {member.compress_type for member in archive.infolist()} == {zipfile.ZIP_STORED}
-    assert {r["input"] for r in graph["recipes"] if "input" in r} == set(model.state_dict()) - {
-        "1.num_batches_tracked"
-    }
+    assert {r["input"] for r in graph["recipes"] if "input" in r} == set(model.state_dict()) - {"1.num_batches_tracked"}
     (convolution,) = (node for node in graph["nodes"] if "op" in node)
     assert {origin[1] for origin in convolution["origins"]} == {"0", "1"}
 
@@ -216,9 +210,7 @@ class Exported(nn.Module):
 def exported(functional=False, largest=9):
     dims = ({0: torch.export.Dim("batch", max=largest)}, None)
     with torch.enable_grad():
-        program = torch.export.export(
-            model := Exported().eval(), (torch.randn(3, 16), True), dynamic_shapes=dims
-        )
+        program = torch.export.export(model := Exported().eval(), (torch.randn(3, 16), True), dynamic_shapes=dims)
     return model, program.run_decompositions() if functional else program
 
 

@@ -25,6 +25,7 @@ from kilnrt.runtime.kernels import Binary
 
 BATCH = kilnrt.Dim("batch", min=1, opt=2, max=5)
 each_case = pytest.mark.parametrize("name", CASES)
+needs_interpreter = pytest.mark.skipif(torch.cuda.is_available(), reason="the compiled kernels are tested instead")
 
 
 def partitioned(model, shapes, batch, dtype):
@@ -44,9 +45,7 @@ def assert_as_good_as_pytorch(found, model, inputs):
         copy.deepcopy(model).to(dtype)(*inputs),
         copy.deepcopy(model).double()(*(x.double() for x in inputs)),
     )
-    for ours, theirs, truth in zip(
-        *(r if isinstance(r, tuple | list) else [r] for r in results), strict=True
-    ):
+    for ours, theirs, truth in zip(*(r if isinstance(r, tuple | list) else [r] for r in results), strict=True):
         assert (ours.shape, ours.dtype) == (theirs.shape, theirs.dtype)
         if ours.is_floating_point():
             assert relative_error(ours, truth) <= max(
@@ -56,22 +55,28 @@ def assert_as_good_as_pytorch(found, model, inputs):
             assert ours.equal(theirs)
 
 
-@pytest.mark.skipif(torch.cuda.is_available(), reason="the compiled kernels are tested instead")
+@needs_interpreter
 @each_case
 @pytest.mark.parametrize(
     ("seed", "dtype"), [(0, torch.half), (1, torch.half), (2, torch.float), (3, torch.half)], ids=str
 )
 def test_in_the_interpreter(name, seed, dtype, tmp_path, monkeypatch):
     chooser, (model, shapes) = random.Random(seed), create(name, seed)
-    monkeypatch.setattr(
-        FusedBackend, "build", lambda _, region, target: InterpretedStep(region, tmp_path, chooser)
-    )
+    monkeypatch.setattr(FusedBackend, "build", lambda _, region, target: InterpretedStep(region, tmp_path, chooser))
     parts = partitioned(model, shapes, BATCH if seed % 2 else 1 + seed, dtype)
     assert [refusal.op for refusal in parts.refusals] == []
     program = build_plan(parts, Target(kilnrt.Device("cpu"), Options(), Events())).executor
     for batch in (1, 3) if seed % 2 else [1 + seed]:
         inputs = [torch.randn(batch, *shape).to(dtype) for shape in shapes]
         assert_as_good_as_pytorch(program.run(inputs, (batch,) * (seed % 2)), model, inputs)
+
+
+@needs_interpreter
+def test_a_large_mean_does_not_cost_a_norm_its_digits(tmp_path):
+    model, x = torch.nn.LayerNorm(96), torch.randn(4, 96) + 3000
+    (region,) = partitioned(model, [(96,)], 4, torch.float).regions
+    (found,) = InterpretedStep(region, tmp_path, random.Random(0)).run([x], ())
+    assert relative_error(found, model.double()(x.double())) < 2e-4
 
 
 @pytest.mark.gpu
@@ -106,14 +111,10 @@ def test_tiles_are_tuned_once_and_loading_compiles_nothing(tmp_path):
     (model, (shape,)), stages = create("gated", 0), []
     x = torch.randn(2, *shape).cuda().half()
     for _ in range(2):
-        fast = kilnrt.compile(
-            model.cuda().half(), (x,), backends=["fused"], cache=tmp_path, on_event=stages.append
-        )
+        fast = kilnrt.compile(model.cuda().half(), (x,), backends=["fused"], cache=tmp_path, on_event=stages.append)
     fast.save(tmp_path / "model.kiln")
     assert kilnrt.load(tmp_path / "model.kiln", on_event=stages.append)(x).equal(fast(x))
-    tuned = [
-        event.total for event in stages if isinstance(event, PhaseStarted) and event.name == "tune kernels"
-    ]
+    tuned = [event.total for event in stages if isinstance(event, PhaseStarted) and event.name == "tune kernels"]
     assert tuned == [3, 0]
 
 

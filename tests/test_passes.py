@@ -44,9 +44,7 @@ def test_constants_fold_into_one_weight_with_a_recipe():
 
 
 def test_a_large_expansion_is_not_folded():
-    graph = optimised(
-        Function(lambda row, x: row.expand(4096, 512) + x, row=torch.randn(512)), torch.randn(1)
-    )
+    graph = optimised(Function(lambda row, x: row.expand(4096, 512) + x, row=torch.randn(512)), torch.randn(1))
     assert ops(graph) == ["expand", "add"]
 
 
@@ -66,9 +64,7 @@ def test_batch_norm_folds_and_keeps_both_origins(layer, norm, shape):
 
 
 def test_batch_norm_does_not_fold_into_a_result_that_is_used_elsewhere():
-    model = Function(
-        lambda conv, norm, x: norm(y := conv(x)) + y, conv=nn.Conv2d(4, 4, 1), norm=nn.BatchNorm2d(4)
-    )
+    model = Function(lambda conv, norm, x: norm(y := conv(x)) + y, conv=nn.Conv2d(4, 4, 1), norm=nn.BatchNorm2d(4))
     assert ops(optimised(trained_like(model), torch.randn(2, 4, 3, 3))) == [
         "convolution",
         "mul",
@@ -101,9 +97,7 @@ def test_spelled_out_ops_are_raised():
     assert ops(graph) == ["gelu", "gelu", "silu", "rms_norm"]
 
 
-@pytest.mark.parametrize(
-    ("diagonal", "causal", "dropped"), [(9, False, True), (0, True, True), (1, False, False)]
-)
+@pytest.mark.parametrize(("diagonal", "causal", "dropped"), [(9, False, True), (0, True, True), (1, False, False)])
 def test_a_constant_mask_is_simplified(diagonal, causal, dropped):
     def function(x):
         return F.scaled_dot_product_attention(x, x, x, torch.ones(6, 6, dtype=torch.bool).tril(diagonal))
@@ -142,9 +136,7 @@ def test_fp32_widens_a_half_model():
 def test_fp32_ops_names_ops_or_modules():
     for name, wide in (("2", [False, True]), ("linear", [True, True])):
         graph = optimised(mlp(), torch.randn(2, 16), precision="fp16", fp32_ops=[name])
-        assert [
-            value(node).dtype == torch.float32 for node in graph.calls(torch.ops.aten.linear.default)
-        ] == wide
+        assert [value(node).dtype == torch.float32 for node in graph.calls(torch.ops.aten.linear.default)] == wide
 
 
 @pytest.mark.parametrize("backend", ["tensorrt", "fused"])
@@ -156,10 +148,7 @@ def test_a_spelled_out_layer_norm_does_not_overflow(device, backend):
     model = Function(function, first=nn.Linear(768, 768), second=nn.Linear(768, 8)).to(device)
     x = torch.rand(4, 768, device=device) * 700 + 300
     assert relative_error(copy.deepcopy(model).half()(x.half()), model(x)) > 0.5
-    assert (
-        relative_error(compile_on(device, model, (x,), precision="fp16", backends=backend)(x), model(x))
-        < 5e-3
-    )
+    assert relative_error(compile_on(device, model, (x,), precision="fp16", backends=backend)(x), model(x)) < 5e-3
 
 
 def test_masks_that_exceed_fp16_keep_their_meaning(device):

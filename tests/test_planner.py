@@ -108,9 +108,7 @@ def test_the_fastest_plan_is_kept():
 
 @pytest.mark.gpu
 def test_a_spent_time_budget_skips_later_plans():
-    report = kilnrt.compile(
-        mlp().cuda(), (X.cuda(),), time_budget=0, backends=["tensorrt", "eager", "inductor"]
-    ).report
+    report = kilnrt.compile(mlp().cuda(), (X.cuda(),), time_budget=0, backends=["tensorrt", "eager", "inductor"]).report
     assert sorted(plan.outcome for plan in report.plans) == ["chosen", "skipped", "skipped"]
 
 

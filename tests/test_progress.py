@@ -18,15 +18,6 @@ from kilnrt.core.events import PhaseAdvanced, PhaseFinished, PhaseStarted
 from kilnrt.reports.bars import Bars
 
 BUILD = "import kilnrt, torch; kilnrt.build_engine(torch.nn.Linear(4, 4), (torch.ones(1, 4),), device='cpu')"
-IN_A_NOTEBOOK = """
-import IPython, IPython.display
-shell = type("ZMQInteractiveShell", (IPython.InteractiveShell,), {"kernel": None}).instance()
-shell.config["IPKernelApp"]["name"] = "test"
-shown = []
-IPython.display.display = shown.append
-%s
-print(type(shown[0]).__name__, any("Building" in repr(bar) or "Building" in bar.children[0].value for bar in shown))
-"""
 SLOW_BUILD = """
 import sys, torch, kilnrt.cli
 from kilnrt.reports.bars import Bars
@@ -57,10 +48,17 @@ def test_tensorrts_phases_nest_under_kilnrts_and_a_failing_listener_changes_noth
 def test_bars_indent_by_parent_and_finish_in_any_order():
     bars = Bars(stream := io.StringIO())
     for event in [
-        PhaseStarted("outer", None, 2), PhaseStarted("middle", "outer", None), PhaseStarted("in\x1b[2Jner", "middle", 4),
-        PhaseFinished("outer", 0), PhaseAdvanced("outer", 1), PhaseStarted("late", "outer", 1), PhaseFinished("never", 0),
-        PhaseFinished("in\x1b[2Jner", 0), PhaseFinished("middle", 0), PhaseFinished("late", 0),
-    ]:  # fmt: skip
+        PhaseStarted("outer", None, 2),
+        PhaseStarted("middle", "outer", None),
+        PhaseStarted("in\x1b[2Jner", "middle", 4),
+        PhaseFinished("outer", 0),
+        PhaseAdvanced("outer", 1),
+        PhaseStarted("late", "outer", 1),
+        PhaseFinished("never", 0),
+        PhaseFinished("in\x1b[2Jner", 0),
+        PhaseFinished("middle", 0),
+        PhaseFinished("late", 0),
+    ]:
         bars(event)
     text = stream.getvalue()
     assert all(f"\r{line}" in text for line in ("outer ", "  middle ", "    in\\x1b[2Jner ", "late "))
@@ -84,9 +82,17 @@ def test_bars_show_on_a_terminal_and_stay_out_of_a_pipe():
 
 
 def test_bars_are_widgets_in_a_notebook():
-    pytest.importorskip("ipywidgets")
-    done = python("-c", IN_A_NOTEBOOK % BUILD)
-    assert done.stdout.split() == ["TqdmHBox", "True"], done.stderr
+    manager, client = pytest.importorskip("jupyter_client.manager").start_new_kernel()
+    messages = []
+    try:
+        reply = client.execute_interactive(BUILD, output_hook=messages.append, timeout=300)
+    finally:
+        client.stop_channels()
+        manager.shutdown_kernel(now=True)
+    shown = [message["content"]["data"] for message in messages if message["msg_type"] == "display_data"]
+    assert reply["content"]["status"] == "ok" and not any(message["msg_type"] == "stream" for message in messages)
+    assert all("application/vnd.jupyter.widget-view+json" in data for data in shown)
+    assert any("Building engine" in data["text/plain"] for data in shown)
 
 
 def test_ctrl_c_cancels_a_build_and_leaves_no_file(tmp_path):

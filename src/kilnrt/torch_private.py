@@ -84,9 +84,7 @@ def core_decompositions() -> dict[Any, Callable[..., Any]]:
 
     # These two expand to views and arithmetic, but torch leaves them out of its core set.
     extra = (torch.ops.aten.native_layer_norm.default, torch.ops.aten.native_group_norm.default)
-    return dict(torch.export.default_decompositions().materialize()) | {
-        op: decomposition_table[op] for op in extra
-    }
+    return dict(torch.export.default_decompositions().materialize()) | {op: decomposition_table[op] for op in extra}
 
 
 def trace(function: Callable[..., Any], values: Sequence[Any], mode: Any, table: Any) -> torch.fx.Graph:

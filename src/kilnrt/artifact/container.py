@@ -53,9 +53,7 @@ def opened(path: str | os.PathLike[str]) -> Iterator[tuple[Manifest, Reader]]:
         with zipfile.ZipFile(Path(path).expanduser()) as archive:
             reader = Reader(archive)
             if MANIFEST not in reader.sizes():
-                raise FileError(
-                    f"{path} is not a .kiln file: it has no manifest. Make one with `kilnrt build`."
-                )
+                raise FileError(f"{path} is not a .kiln file: it has no manifest. Make one with `kilnrt build`.")
             manifest = reader.json(MANIFEST)
             if manifest["format"] != FORMAT_VERSION:
                 raise FileError(

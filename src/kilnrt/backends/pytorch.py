@@ -18,9 +18,7 @@ from kilnrt.ir.region import Region
 
 
 class TorchStep:
-    def __init__(
-        self, module: fx.GraphModule, compiled: bool, device: torch.device, on_host: list[str]
-    ) -> None:
+    def __init__(self, module: fx.GraphModule, compiled: bool, device: torch.device, on_host: list[str]) -> None:
         self._module, self._device, self._on_host = module, device, on_host
         self._compiled = compiled
         self._call = torch.compile(module.forward) if compiled else module.forward
@@ -64,9 +62,7 @@ class TorchBackend(Backend):
         graph = serialize.decode(saved.settings["nodes"], target.arrays.device)
         return self._step(graph, saved.settings["on_host"], saved.weight, target)
 
-    def _step(
-        self, graph: fx.Graph, on_host: list[str], host: Callable[[str], Any], target: Target
-    ) -> TorchStep:
+    def _step(self, graph: fx.Graph, on_host: list[str], host: Callable[[str], Any], target: Target) -> TorchStep:
         device, weights = target.arrays.device, {}
         for node in graph.nodes:
             node.meta = {"body": node.meta["body"]} if "body" in node.meta else {}
@@ -74,14 +70,8 @@ class TorchBackend(Backend):
             name = str(node.target)
             if name not in target.shared:
                 tensor = host(name).to("cpu" if name in on_host else device)
-                if (
-                    tensor.is_cuda
-                    and tensor.ndim == 4
-                    and all(_is_filter_of(user, node) for user in node.users)
-                ):
-                    tensor = tensor.to(
-                        memory_format=torch.channels_last
-                    )  # cuDNN follows the filter's layout.
+                if tensor.is_cuda and tensor.ndim == 4 and all(_is_filter_of(user, node) for user in node.users):
+                    tensor = tensor.to(memory_format=torch.channels_last)  # cuDNN follows the filter's layout.
                 target.shared[name] = torch.nn.Parameter(tensor, requires_grad=False)
             weights[name] = target.shared[name]
         return TorchStep(serialize.to_module(graph, weights), self._compiled, device, on_host)

@@ -45,9 +45,7 @@ class TorchArrays:
         return torch.frombuffer(bytearray(data), dtype=torch.uint8).to(self.device)
 
     def dense(self, array: torch.Tensor) -> torch.Tensor:
-        return (
-            array if array.is_contiguous() and array.data_ptr() % _ALIGNMENT == 0 else self.clones([array])[0]
-        )
+        return array if array.is_contiguous() and array.data_ptr() % _ALIGNMENT == 0 else self.clones([array])[0]
 
     def copy(self, targets: list[Any], sources: list[Any]) -> None:
         if len(targets) == 1:
@@ -56,10 +54,7 @@ class TorchArrays:
             torch_private.copy_all(targets, sources)
 
     def clones(self, values: list[Any]) -> list[Any]:
-        return [
-            v.clone(memory_format=torch.contiguous_format) if isinstance(v, torch.Tensor) else v
-            for v in values
-        ]
+        return [v.clone(memory_format=torch.contiguous_format) if isinstance(v, torch.Tensor) else v for v in values]
 
     def buffers(self, values: list[Any]) -> list[Any]:
         with torch.inference_mode(False):  # A tensor made in inference mode cannot be written outside of it.

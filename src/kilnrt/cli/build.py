@@ -17,9 +17,7 @@ from kilnrt.reports.table import printable
 
 def build(
     model: common.Model,
-    output: Annotated[
-        Path | None, Option("--output", "-o", help="The .kiln file. [default: model.kiln]")
-    ] = None,
+    output: Annotated[Path | None, Option("--output", "-o", help="The .kiln file. [default: model.kiln]")] = None,
     save_engine: Annotated[
         Path | None, Option("--save-engine", "--saveEngine", help="Write one plain TensorRT engine.")
     ] = None,
@@ -39,9 +37,7 @@ def build(
     ] = False,
     cuda_graphs: Annotated[int | None, Option(help="The most CUDA graphs to keep. 0 turns them off.")] = None,
     device: common.DeviceName = None,
-    dla_core: Annotated[
-        int | None, Option("--dla-core", "--useDLACore", help="Build for this DLA core.")
-    ] = None,
+    dla_core: Annotated[int | None, Option("--dla-core", "--useDLACore", help="Build for this DLA core.")] = None,
     allow_gpu_fallback: Annotated[
         bool,
         Option("--allow-gpu-fallback", "--allowGPUFallback", help="Let the GPU run what the DLA cannot."),

@@ -21,19 +21,13 @@ if TYPE_CHECKING:
 Model = Annotated[str, Argument(help="A .pt2 file, package.module:factory, or hf:NAME.")]
 Runnable = Annotated[str, Argument(help="A .kiln file, or a model to compile with default settings.")]
 Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
-Shapes = Annotated[
-    str | None, Option("--shapes", help="Input shapes, such as x:1x3x224x224,ids:1x128:int64.")
-]
+Shapes = Annotated[str | None, Option("--shapes", help="Input shapes, such as x:1x3x224x224,ids:1x128:int64.")]
 MinShapes = Annotated[str | None, Option("--min-shapes", "--minShapes", help="The smallest shapes.")]
 OptShapes = Annotated[str | None, Option("--opt-shapes", "--optShapes", help="The usual shapes.")]
 MaxShapes = Annotated[str | None, Option("--max-shapes", "--maxShapes", help="The largest shapes.")]
 Precision = Annotated[str | None, Option(help="fp32, fp16 or bf16. The default is the model's own.")]
-DeviceName = Annotated[
-    str | None, Option("--device", help="gpu:0, dla:0 or cpu. The default is the current GPU.")
-]
-TorchOps = Annotated[
-    list[str] | None, Option("--torch-executed-ops", help="Ops or modules that PyTorch must run.")
-]
+DeviceName = Annotated[str | None, Option("--device", help="gpu:0, dla:0 or cpu. The default is the current GPU.")]
+TorchOps = Annotated[list[str] | None, Option("--torch-executed-ops", help="Ops or modules that PyTorch must run.")]
 MinBlockSize = Annotated[int | None, Option(help="The fewest nodes that are worth an engine.")]
 
 
@@ -53,9 +47,7 @@ def show(as_json: bool, data: Any, text: str) -> None:
     print(json.dumps(data, indent=2) if as_json else text)
 
 
-def open_model(
-    model: str, given_shapes: str | None, precision: str | None, device: str | None
-) -> CompiledModel:
+def open_model(model: str, given_shapes: str | None, precision: str | None, device: str | None) -> CompiledModel:
     with results_only_on_stdout():
         if Path(model).suffix.lower() == ".pt2" or (":" in model and not Path(model).is_file()):
             return kilnrt.compile(
@@ -80,7 +72,5 @@ def synthetic_inputs(fast: CompiledModel, given_shapes: str | None) -> list[Any]
         wanted[spec.name] = shape
         named |= {name: size for name, size in zip(spec.shape, shape, strict=False) if isinstance(name, str)}
     sizes = tuple(named.values())
-    checked = signature.resolve(
-        (wanted.get(s.name, signature.shape_at(s, sizes)), s.dtype) for s in signature.inputs
-    )
+    checked = signature.resolve((wanted.get(s.name, signature.shape_at(s, sizes)), s.dtype) for s in signature.inputs)
     return fast.synthetic_inputs(checked)

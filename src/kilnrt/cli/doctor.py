@@ -25,9 +25,7 @@ class Finding:
 def doctor(json: common.Json = False) -> None:
     """Show versions and GPUs, what will work here, and how to fix what will not."""
     findings = [*_platform(), *_tensorrt(), *_extras()]
-    rows = [
-        (subject, "yes" if works else "no", detail) for subject, works, detail, _ in map(astuple, findings)
-    ]
+    rows = [(subject, "yes" if works else "no", detail) for subject, works, detail, _ in map(astuple, findings)]
     fixes = "".join(f"\n  {printable(f'{f.subject}: {f.fix}')}" for f in findings if not f.works)
     text = table(("", "works", "detail"), rows) + (f"\n\nTo fix{fixes}" if fixes else "")
     common.show(json, {"findings": list(map(asdict, findings))}, text)
@@ -62,13 +60,9 @@ def _tensorrt() -> Iterator[Finding]:
 
     model, inputs = torch.nn.Linear(8, 8), (torch.ones(2, 8),)
     try:
-        kilnrt.build_engine(
-            model, inputs, device="cpu" if not torch.cuda.is_available() else None, progress=False
-        )
+        kilnrt.build_engine(model, inputs, device="cpu" if not torch.cuda.is_available() else None, progress=False)
     except kilnrt.KilnError as error:
-        yield Finding(
-            "TensorRT", False, summary(error), f"Use a release that supports this machine. {INSTALL_HINT}"
-        )
+        yield Finding("TensorRT", False, summary(error), f"Use a release that supports this machine. {INSTALL_HINT}")
     else:
         ran = (
             "built, ran and verified an engine"
@@ -82,9 +76,7 @@ def _extras() -> Iterator[Finding]:
     compiler = shutil.which("cc") or shutil.which("gcc")
     ready = bool(find_spec("triton") and compiler)
     detail = f"Triton is {'installed' if find_spec('triton') else 'missing'}, the C compiler is {compiler or 'missing'}"
-    yield Finding(
-        "Triton kernels", ready, detail, "Install gcc, and a CUDA build of torch, which brings Triton."
-    )
+    yield Finding("Triton kernels", ready, detail, "Install gcc, and a CUDA build of torch, which brings Triton.")
     found = bool(find_spec("transformers"))
     yield Finding(
         "hf: models",

@@ -35,9 +35,7 @@ def inspect(file: Annotated[Path, Argument(help="A .kiln file.")], json: common.
     versions = ", ".join(f"{name} {version}" for name, version in manifest.versions.items())
     inputs = [(spec.name, spec.dtype, signature.shape_text(spec)) for spec in signature.inputs]
     sections = [
-        printable(
-            f"{file}: format {manifest.format}, {sum(sizes.values()) / 2**20:.1f} MiB, built with {versions}"
-        ),
+        printable(f"{file}: format {manifest.format}, {sum(sizes.values()) / 2**20:.1f} MiB, built with {versions}"),
         "Inputs\n" + table(("name", "type", "shape"), inputs),
         printable(f"Results: {', '.join(signature.result_names)}"),
         str(report),

@@ -38,22 +38,18 @@ def run(
     fast = common.open_model(model, shapes, precision, device)
     names = [spec.name for spec in fast.signature.inputs]
     inputs = common.synthetic_inputs(fast, shapes) if arrays is None else _by_name(arrays, names)
-    results = dict(
-        zip(fast.signature.result_names, map(torch.as_tensor, fast.call_flat(inputs)), strict=True)
-    )
+    results = dict(zip(fast.signature.result_names, map(torch.as_tensor, fast.call_flat(inputs)), strict=True))
     if output:
         with atomic_write(output) as file:
             np.savez(file, **{name: to_numpy(result) for name, result in results.items()})  # type: ignore[arg-type]
-    rows = [
-        {"name": name, "dtype": dtype_name(result.dtype), "shape": list(result.shape),
-         "first": " ".join(f"{x:.5g}" if isinstance(x, float) else str(x) for x in result.flatten()[:_SHOWN_VALUES].tolist())}
-        for name, result in results.items()
-    ]  # fmt: skip
-    common.show(
-        json,
-        {"results": rows},
-        table(("result", "type", "shape", "first values"), (list(r.values()) for r in rows)),
-    )
+    rows = [(name, dtype_name(t.dtype), list(t.shape), _first_values(t)) for name, t in results.items()]
+    columns = ("name", "dtype", "shape", "first_values")
+    common.show(json, {"results": [dict(zip(columns, row, strict=True)) for row in rows]}, table(columns, rows))
+
+
+def _first_values(tensor: Any) -> str:
+    values = tensor.flatten()[:_SHOWN_VALUES].tolist()
+    return " ".join(f"{value:.5g}" if isinstance(value, float) else str(value) for value in values)
 
 
 def _read(path: Path) -> dict[str, Any]:

@@ -21,9 +21,7 @@ def parse(text: str, flag: str) -> Shapes:
     while position < len(text) or not shapes:
         item = _ITEM.match(text, position)
         if not item:
-            raise InputError(
-                f"{flag} cannot read {text[position:]!r}. Write it as x:1x3x224x224,ids:1x128:int64."
-            )
+            raise InputError(f"{flag} cannot read {text[position:]!r}. Write it as x:1x3x224x224,ids:1x128:int64.")
         name, sizes, dtype = item.groups()
         key = name.strip("'\"") if name else len(shapes)
         if key in shapes:
@@ -38,21 +36,15 @@ def parse(text: str, flag: str) -> Shapes:
 def inputs(fixed: str | None, low: str | None, usual: str | None, high: str | None) -> Any:
     """The `inputs` for `kilnrt.compile`. Beside a range, `--shapes` gives the usual shapes, as in trtexec."""
     flags = {"--shapes": fixed, "--opt-shapes": usual, "--min-shapes": low, "--max-shapes": high}
-    shapes, opt, smallest, largest = (
-        parse(text, flag) if text is not None else {} for flag, text in flags.items()
-    )
+    shapes, opt, smallest, largest = (parse(text, flag) if text is not None else {} for flag, text in flags.items())
     if smallest.keys() != largest.keys():
         raise InputError("--min-shapes and --max-shapes must name the same inputs.")
     described = {}
     for key in (opt := shapes | opt) | smallest:
-        dtype = next(
-            (given[key][1] for given in (opt, smallest, largest) if key in given and given[key][1]), None
-        )
+        dtype = next((given[key][1] for given in (opt, smallest, largest) if key in given and given[key][1]), None)
         shape = opt[key][0] if key in opt else None
         if key in smallest:
-            described[key] = Input(
-                None, dtype, min_shape=smallest[key][0], opt_shape=shape, max_shape=largest[key][0]
-            )
+            described[key] = Input(None, dtype, min_shape=smallest[key][0], opt_shape=shape, max_shape=largest[key][0])
         else:
             described[key] = Input(shape, dtype)
     if len(set(map(type, described))) > 1:

@@ -77,9 +77,7 @@ def prepare(model: Any, inputs: Any, kwargs: Any, device: Any, options: Options,
     with events.stage("optimise"):
         dtype = getattr(torch, PRECISIONS[precision]) if precision else None
         optimize(graph, None if dtype == source.dtype else dtype, fp32_ops, pinned)
-    own = {name: short for short, name in PRECISIONS.items()}.get(
-        dtype_name(source.dtype), dtype_name(source.dtype)
-    )
+    own = {name: short for short, name in PRECISIONS.items()}.get(dtype_name(source.dtype), dtype_name(source.dtype))
     return Prepared(source, graph, chosen, Report(str(record), precision or own, notes=notes))
 
 
@@ -98,13 +96,9 @@ def reference_checks(prepared: Prepared, options: Options, events: Events) -> Ch
 
 def compile_prepared(prepared: Prepared, options: Options, events: Events, started: float) -> CompiledModel:
     checks = reference_checks(prepared, options, events)
-    state = dict(
-        zip((spec.name for spec in checks.signature.state), prepared.source.state.values(), strict=True)
-    )
+    state = dict(zip((spec.name for spec in checks.signature.state), prepared.source.state.values(), strict=True))
     with on_device(prepared.device):
-        return plan_model(
-            prepared.graph, checks, state, prepared.device, options, events, prepared.report, started
-        )
+        return plan_model(prepared.graph, checks, state, prepared.device, options, events, prepared.report, started)
 
 
 def plan_model(

@@ -75,9 +75,7 @@ def _restore(
         )
         instructions.append(Instruction(step.backend, restored, step.inputs, step.outputs, step.capturable))
     inputs = range(len(contents.signature.inputs + contents.signature.state))
-    executor = Executor(
-        Program(inputs, instructions, manifest.outputs), target.arrays, contents.options.cuda_graphs
-    )
+    executor = Executor(Program(inputs, instructions, manifest.outputs), target.arrays, contents.options.cuda_graphs)
     verify_usual(executor, contents.checks, device)
     return CompiledModel(contents, executor, device)
 
@@ -99,7 +97,5 @@ def _rebuild(
         raise FileError(f"The graph in {path} cannot be read by this torch: {summary(error)}") from error
     checks.precision = coarsest_precision(graph, checks.precision, device.type != "cpu")
     options = replace(contents.options, tensorrt=replace(contents.options.tensorrt, library=None))
-    report = Report(
-        str(device.record()), contents.report.precision, notes=[f"Rebuilt on loading, because {reason}."]
-    )
+    report = Report(str(device.record()), contents.report.precision, notes=[f"Rebuilt on loading, because {reason}."])
     return plan_model(graph, checks, contents.state, device, options, events, report, started)

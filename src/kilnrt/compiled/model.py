@@ -94,9 +94,7 @@ class CompiledModel:
             save(path, self._contents, self._executor.program, self.device)
 
     def __repr__(self) -> str:
-        inputs = ", ".join(
-            f"{s.name}: {s.dtype}{self.signature.shape_text(s)}" for s in self.signature.inputs
-        )
+        inputs = ", ".join(f"{s.name}: {s.dtype}{self.signature.shape_text(s)}" for s in self.signature.inputs)
         return f"<CompiledModel ({inputs}) on {self.device}, plan {self.report.plan}>"
 
     def _run(self, tensors: list[torch.Tensor], sizes: Sizes) -> list[Any]:
@@ -145,14 +143,12 @@ class CompiledModel:
         specs = self.signature.inputs + self.signature.state
         for position in self.signature.writes:
             written, name = given[position], specs[position].name
-            if position < len(leaves) and isinstance(leaves[position], np.ndarray):
-                if written.numel() and written.data_ptr() != leaves[position].ctypes.data:
-                    raise InputError(f"The model writes to {name!r}, so it must be a plain, writable array.")
+            is_numpy = position < len(leaves) and isinstance(leaves[position], np.ndarray)
+            if is_numpy and written.numel() and written.data_ptr() != leaves[position].ctypes.data:
+                raise InputError(f"The model writes to {name!r}, so it must be a plain, writable array.")
             for other, tensor in enumerate(given):
                 if other != position and _overlap(written, tensor):
-                    raise InputError(
-                        f"The model writes to {name!r}, which shares memory with {specs[other].name!r}."
-                    )
+                    raise InputError(f"The model writes to {name!r}, which shares memory with {specs[other].name!r}.")
 
     def _sizes_from(self, named: Mapping[str, int]) -> Sizes:
         dims = {dim.name: dim for dim in self.signature.dims}

@@ -83,12 +83,9 @@ def save(path: str | os.PathLike[str], contents: Contents, program: Program, dev
         steps.append(SavedStep(instruction.backend, *slots, instruction.capturable, settings, names))
     members["checks.json"], expected = _store_checks(contents.checks)
     state = {
-        str(index): tensor.to("cpu", copy=True).contiguous()
-        for index, tensor in enumerate(contents.state.values())
+        str(index): tensor.to("cpu", copy=True).contiguous() for index, tensor in enumerate(contents.state.values())
     }
-    shards = {
-        f"weights/{number}.safetensors": shard for number, shard in enumerate(_shards(contents.weights))
-    }
+    shards = {f"weights/{number}.safetensors": shard for number, shard in enumerate(_shards(contents.weights))}
     manifest = Manifest(
         format=FORMAT_VERSION,
         versions=installed_versions(),
@@ -174,9 +171,7 @@ def _store_checks(checks: Checks) -> tuple[Any, dict[str, torch.Tensor]]:
         )
         for c in checks.checks
     )
-    values = {
-        f"{i}.{j}": e.values for i, check in enumerate(checks.checks) for j, e in enumerate(check.expected)
-    }
+    values = {f"{i}.{j}": e.values for i, check in enumerate(checks.checks) for j, e in enumerate(check.expected)}
     summary = _StoredChecks(
         checks.reference, checks.precision, checks.fills, tuple(checks.exact), checks.draws_random, stored
     )

@@ -35,9 +35,7 @@ def plain_engine(prepared: Prepared, options: Options, events: Events) -> bytes:
         name = (signature.inputs + signature.state)[signature.writes[0]].name
         raise BuildError(f"The model writes to {name!r}, which a plain engine cannot. Use kilnrt.compile.")
     if not all(isinstance(item, Node) and is_tensor(item) for item in prepared.graph.outputs):
-        raise BuildError(
-            "The model returns a number that depends on its sizes. An engine returns tensors alone."
-        )
+        raise BuildError("The model returns a number that depends on its sizes. An engine returns tensors alone.")
     checks, device = reference_checks(prepared, options, events), prepared.device
     parts = split(prepared.graph, "tensorrt", options)
     parts.require_full()

@@ -105,9 +105,7 @@ class Device:
                 "Run `kilnrt doctor` to see what can be used."
             )
         number = self.gpu_id if self.dla_core is None else self.dla_core
-        return DeviceRecord(
-            self.type, number, cuda.gpu_name(self.gpu_id), cuda.compute_capability(self.gpu_id)
-        )
+        return DeviceRecord(self.type, number, cuda.gpu_name(self.gpu_id), cuda.compute_capability(self.gpu_id))
 
     def __str__(self) -> str:
         return {"cpu": "cpu", "gpu": f"gpu:{self.gpu_id}", "dla": f"dla:{self.dla_core}"}[self.type]

@@ -49,9 +49,7 @@ class Signature:
 
     def bind(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
         """The tensors of a call, in the order of `inputs`."""
-        if self._all_tensors and len(args) + len(kwargs) == len(
-            self.arguments
-        ):  # The common call, kept short.
+        if self._all_tensors and len(args) + len(kwargs) == len(self.arguments):  # The common call, kept short.
             if not kwargs and self._in_order:
                 return list(args)
             if not args and kwargs.keys() == self.arguments.keys():

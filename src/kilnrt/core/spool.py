@@ -21,9 +21,7 @@ class Spool:
         try:
             return self._file.write(data)
         except OSError as error:
-            raise FileError(
-                f"Cannot write to {tempfile.gettempdir()}: {error.strerror}. Set TMPDIR."
-            ) from error
+            raise FileError(f"Cannot write to {tempfile.gettempdir()}: {error.strerror}. Set TMPDIR.") from error
 
     def append(self, data: Any) -> int:
         """Write at an aligned offset, and return it."""

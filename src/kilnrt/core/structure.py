@@ -59,9 +59,7 @@ class Structure:
             items = _items(given)
             if items is None or items.keys() != set(self.keys):
                 found = type(given).__name__ if items is None else f"one with {list(items)}"
-                raise InputError(
-                    f"{path} must be a {self.kind} with the items {list(self.keys)}, not {found}."
-                )
+                raise InputError(f"{path} must be a {self.kind} with the items {list(self.keys)}, not {found}.")
             for key, child in zip(self.keys, self.children, strict=True):
                 child.collect(items[key], f"{path}.{key}", leaves)
 

@@ -33,10 +33,7 @@ class Arguments:
         """Note where the model is. A CPU example beside a GPU one is an input that belongs on the host."""
         on_cpu = [example is not None and example.device.type == "cpu" for example in self.examples]
         mixed = device.type != "cpu" and any(e is not None and e.device == device for e in self.examples)
-        specs = (
-            replace(spec, on_host=mixed and cpu)
-            for spec, cpu in zip(self.signature.inputs, on_cpu, strict=True)
-        )
+        specs = (replace(spec, on_host=mixed and cpu) for spec, cpu in zip(self.signature.inputs, on_cpu, strict=True))
         self.signature = replace(self.signature, inputs=tuple(specs), source_on_cpu=device.type == "cpu")
 
     def call(self, function: Callable[..., Any], tensors: Sequence[torch.Tensor]) -> Any:
@@ -79,9 +76,7 @@ def parse(
     dims: dict[str, Dim] = {}
     specs, examples, values = [], [], []
     for name, leaf in leaves:
-        described = (
-            leaf if isinstance(leaf, Input) else Input(tuple(to_tensor(leaf, name).shape), example=leaf)
-        )
+        described = leaf if isinstance(leaf, Input) else Input(tuple(to_tensor(leaf, name).shape), example=leaf)
         example = None if described.example is None else to_tensor(described.example, name)
         dtype = _dtype(described.dtype, name) or (default_dtype(name) if example is None else example.dtype)
         shape = tuple(_size(size, f"{name}[{axis}]", dims) for axis, size in enumerate(described.shape))
@@ -102,9 +97,7 @@ def _dtype(given: Any, name: str) -> torch.dtype | None:
     try:
         return torch_constant(given.lower() if isinstance(given, str) else np.dtype(given).name)
     except (TypeError, ValueError):
-        raise InputError(
-            f"The input {name!r} has the unknown type {given!r}. Use one such as float32."
-        ) from None
+        raise InputError(f"The input {name!r} has the unknown type {given!r}. Use one such as float32.") from None
 
 
 def _size(size: int | Dim, fallback_name: str, dims: dict[str, Dim]) -> int | str:

@@ -64,9 +64,7 @@ class _Flat(nn.Module):
         return _with_assignments(tuple(leaf for _, leaf in leaves), buffers, dict(self.model.named_buffers()))
 
 
-def _with_assignments(
-    results: tuple[Any, ...], before: dict[str, Any], after: dict[str, Any]
-) -> tuple[Any, ...]:
+def _with_assignments(results: tuple[Any, ...], before: dict[str, Any], after: dict[str, Any]) -> tuple[Any, ...]:
     """Turns `self.buffer = x` into a write. Export silently loses such an assignment in a submodule."""
     assigned = {name: new.clone() for name, new in after.items() if before.get(name, new) is not new}
     if assigned:
@@ -134,10 +132,7 @@ def _to_ir(program: torch.export.ExportedProgram, source: Source, signature: Sig
     for index, node in enumerate(operands.values()):
         copies[node] = graph.placeholder(f"input_{index}")
         copies[node].meta["val"] = value(node)
-    mode = (
-        torch_private.fake_mode_of([value(node) for node in program.graph.nodes])
-        or torch_private.new_fake_mode()
-    )
+    mode = torch_private.fake_mode_of([value(node) for node in program.graph.nodes]) or torch_private.new_fake_mode()
     traced = {
         name: size
         for spec, node in zip(signature.inputs, user_inputs.values(), strict=True)
@@ -149,9 +144,7 @@ def _to_ir(program: torch.export.ExportedProgram, source: Source, signature: Sig
     for key, node in held.items():
         if key not in state and node.users:
             if not isinstance(tensors[key], torch.Tensor):
-                raise CaptureError(
-                    f"{key.removeprefix(prefix)} is a TorchScript object, which is not supported."
-                )
+                raise CaptureError(f"{key.removeprefix(prefix)} is a TorchScript object, which is not supported.")
             source_key = key.removeprefix(prefix) if key in program.state_dict else None
             copies[node] = graph.get_attr(weights.add_source(source_key, tensors[key], value(node)))
             copies[node].meta["val"] = value(node)
@@ -183,25 +176,18 @@ def _copy_nodes(module: Any, graph: fx.Graph, copies: dict[fx.Node, fx.Node]) ->
             copy.meta.update(body=body, val=inner)
 
 
-def _symbols(
-    traced: dict[str, Any], mode: Any, signature: Signature
-) -> tuple[dict[Any, str], tuple[Any, ...]]:
+def _symbols(traced: dict[str, Any], mode: Any, signature: Signature) -> tuple[dict[Any, str], tuple[Any, ...]]:
     """The dim behind each of torch's symbols, and what the trace assumed of the dims.
 
     A dim that the model fixed, or tied to another, has no symbol of its own. That becomes a condition.
     """
-    exprs = {
-        name: size if isinstance(size, int) else torch_private.sympy_expr(size)
-        for name, size in traced.items()
-    }
+    exprs = {name: size if isinstance(size, int) else torch_private.sympy_expr(size) for name, size in traced.items()}
     symbols = {expr: name for name, expr in reversed(exprs.items()) if getattr(expr, "is_Symbol", False)}
     conditions = [from_sympy(assumption, symbols) for assumption in torch_private.assumptions(mode)]
     for name, expr in exprs.items():
         if symbols.get(expr) != name:
             conditions.append(("==", name, expr if isinstance(expr, int) else from_sympy(expr, symbols)))
-    ranges = [
-        (op, dim.name, bound) for dim in signature.dims for op, bound in ((">=", dim.min), ("<=", dim.max))
-    ]
+    ranges = [(op, dim.name, bound) for dim in signature.dims for op, bound in ((">=", dim.min), ("<=", dim.max))]
     return symbols, tuple(dict.fromkeys(c for c in conditions if sizes.dims_in(c) and c not in ranges))
 
 
@@ -216,16 +202,12 @@ def _is_traced(leaf: Any) -> bool:
 def _is_impure(node: fx.Node) -> bool:
     if isinstance(node.target, torch_private.OpOverload):
         return torch_private.schema(node.target).is_mutable
-    return node.op == "get_attr" or (
-        node.op == "call_function" and node.target.__module__.startswith("torch._")
-    )
+    return node.op == "get_attr" or (node.op == "call_function" and node.target.__module__.startswith("torch._"))
 
 
 def _refuse_training(node: fx.Node) -> None:
     given = arguments(node)
-    drops = (given.get("train") and given.get("p", given.get("dropout", 1)) > 0) or given.get(
-        "dropout_p", 0
-    ) > 0
+    drops = (given.get("train") and given.get("p", given.get("dropout", 1)) > 0) or given.get("dropout_p", 0) > 0
     learns = (given.get("training") or given.get("use_input_stats")) and given.get("running_mean") is not None
     if drops or learns:
         node.meta["origins"] = read_origins(op_name(node), node.meta, "model")
@@ -238,7 +220,8 @@ def _refuse_training(node: fx.Node) -> None:
 def _explain(error: Exception) -> str:
     frames = [frame for frame in traceback.extract_tb(error.__traceback__) if is_users_file(frame.filename)]
     place = f" at {frames[-1].filename}:{frames[-1].lineno}\n    {frames[-1].line}" if frames else ""
-    return f"The model could not be captured{place}\n{summary(error)}\n{_ADVICE.get(type(error).__name__, _GENERAL_ADVICE)}"
+    advice = _ADVICE.get(type(error).__name__, _GENERAL_ADVICE)
+    return f"The model could not be captured{place}\n{summary(error)}\n{advice}"
 
 
 @contextlib.contextmanager

@@ -30,9 +30,7 @@ class ExportedModule(nn.Module):
 
     def default_inputs(self) -> dict[str, Any]:
         for name, given in self.inputs.items():
-            if isinstance(given, Input) and any(
-                isinstance(s, Dim) and s.max == _UNBOUNDED for s in given.shape
-            ):
+            if isinstance(given, Input) and any(isinstance(s, Dim) and s.max == _UNBOUNDED for s in given.shape):
                 raise CaptureError(
                     f"The input {name!r} was exported with no largest size. Give its range with kilnrt.Input, "
                     "or with --min-shapes, --opt-shapes and --max-shapes."

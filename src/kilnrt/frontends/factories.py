@@ -38,9 +38,7 @@ def default_inputs(module: nn.Module) -> dict[str, Input] | None:
         height, width = (size, size) if isinstance(size, int) else size
         return {main_input: Input((1, getattr(config, "num_channels", 3), height, width))}
     if main_input == "input_ids":
-        names = ["input_ids", "attention_mask"] + ["decoder_input_ids"] * getattr(
-            config, "is_encoder_decoder", 0
-        )
+        names = ["input_ids", "attention_mask"] + ["decoder_input_ids"] * getattr(config, "is_encoder_decoder", 0)
         return {name: Input((1, _DEFAULT_LENGTH), torch.int64) for name in names}
     return None
 
@@ -58,9 +56,7 @@ def _pretrained(name: str) -> nn.Module:
     try:
         import transformers
     except ImportError:
-        raise CaptureError(
-            "hf: models need transformers. Install it with `pip install transformers`."
-        ) from None
+        raise CaptureError("hf: models need transformers. Install it with `pip install transformers`.") from None
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)

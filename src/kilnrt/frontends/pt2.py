@@ -63,7 +63,8 @@ class _Archive:
     def module(self) -> ExportedModule:
         signature = self._program["graph_module"]["signature"]
         translation = _Translation(self._main)
-        held, inputs = {}, {}
+        held: dict[str, str] = {}
+        inputs: dict[str, Any] = {}
         for spec, given in zip(signature["input_specs"], self._graph["inputs"], strict=True):
             kind, body = _case(spec)
             if kind == "constant_input":
@@ -85,12 +86,8 @@ class _Archive:
                 results.append(translation.argument(given))
             else:
                 owner = kind.removesuffix("_mutation")
-                target = (
-                    body[f"{owner}_name"] if owner == "user_input" else f"{owner}:{body[f'{owner}_name']}"
-                )
-                translation.call(
-                    "aten.copy_.default", [translation.named(target), translation.argument(given)]
-                )
+                target = body[f"{owner}_name"] if owner == "user_input" else f"{owner}:{body[f'{owner}_name']}"
+                translation.call("aten.copy_.default", [translation.named(target), translation.argument(given)])
         translation.add({"output": results[0] if len(results) == 1 else {"tuple": results}})
 
         graph = decode(translation.records, self._device)
@@ -105,9 +102,7 @@ class _Archive:
             text, hint = item["as_expr"]["expr_str"], item["as_expr"]["hint"]["as_int"]
             symbol = re.fullmatch(r"Symbol\('(\w+)'[^()]*\)", text)
             bounds = self._program["range_constraints"][symbol[1]] if symbol else {}
-            return exported_dim(
-                symbol[1] if symbol else "", bounds.get("min_val") or 1, hint, bounds.get("max_val")
-            )
+            return exported_dim(symbol[1] if symbol else "", bounds.get("min_val") or 1, hint, bounds.get("max_val"))
 
         return Input(list(map(size, meta["sizes"])), torch_constant(_DTYPES[meta["dtype"]]))
 
@@ -117,9 +112,7 @@ class _Archive:
             config = json.loads(self._read(f"data/{folder}/model_{folder}_config.json"))["config"]
             for key, entry in config.items():
                 if entry["use_pickle"]:
-                    raise CaptureError(
-                        f"{key!r} is pickled, and unpickling can run code. Export plain tensors."
-                    )
+                    raise CaptureError(f"{key!r} is pickled, and unpickling can run code. Export plain tensors.")
                 *path, leaf = key.split(".")
                 owner = root
                 for part in path:
@@ -169,11 +162,7 @@ class _Translation:
             args = [argument for item, argument in inputs if item.get("kind") != _KEYWORD]
             kwargs = {item["name"]: argument for item, argument in inputs if item.get("kind") == _KEYWORD}
             target, outputs = node["target"], node["outputs"]
-            op = (
-                target.removeprefix("torch.ops.")
-                if target.startswith("torch.ops.")
-                else target.split(".")[-1]
-            )
+            op = target.removeprefix("torch.ops.") if target.startswith("torch.ops.") else target.split(".")[-1]
             result = self.call(op, args, kwargs, _origins(op, node["metadata"]))
             in_tuple = op.startswith("higher_order.") and not node.get("is_hop_single_tensor_return")
             self._name(result, outputs[0] if len(outputs) == 1 and not in_tuple else {"as_several": outputs})

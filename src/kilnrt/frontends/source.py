@@ -57,9 +57,7 @@ class Source:
             return tensor.to("cpu" if on_host else place, wanted, copy=copy)
 
         specs = signature.inputs + signature.state
-        tensors = [
-            moved(tensor, spec.on_host, copy=True) for tensor, spec in zip(tensors, specs, strict=True)
-        ]
+        tensors = [moved(tensor, spec.on_host, copy=True) for tensor, spec in zip(tensors, specs, strict=True)]
         replaced = {name: moved(tensor) for name, tensor in _tensors(self.module)} if dtype else {}
         count = len(self.arguments.examples)
         replaced |= dict(zip(self.state, tensors[count:], strict=True))
@@ -85,9 +83,7 @@ def read(model: Any, inputs: Any, kwargs: Mapping[str, Any] | None) -> Source:
         if inputs is None and not kwargs and isinstance(model, str):
             inputs = factories.default_inputs(module)
     if inputs is None and not kwargs:
-        raise InputError(
-            "Give example inputs or their shapes, as in kilnrt.compile(model, (x,)) or --shapes."
-        )
+        raise InputError("Give example inputs or their shapes, as in kilnrt.compile(model, (x,)) or --shapes.")
 
     def default_dtype(name: str) -> torch.dtype:
         if isinstance(module, ExportedModule) and isinstance(module.inputs.get(name), Input):
@@ -106,16 +102,12 @@ def _module(model: Any) -> nn.Module:
     if isinstance(model, torch.export.ExportedProgram):
         return from_program(model)
     if not isinstance(model, str | os.PathLike):
-        raise CaptureError(
-            f"The model must be an nn.Module, an ExportedProgram or a path, not {model!r:.80}."
-        )
+        raise CaptureError(f"The model must be an nn.Module, an ExportedProgram or a path, not {model!r:.80}.")
     path = Path(model).expanduser()
     if isinstance(model, str) and not os.path.exists(path) and factories.is_factory(model):
         return _module(factories.create(model))
     if not os.path.exists(path):
-        raise CaptureError(
-            f"There is no file {model}. A model is a .pt2 file, package.module:factory or hf:NAME."
-        )
+        raise CaptureError(f"There is no file {model}. A model is a .pt2 file, package.module:factory or hf:NAME.")
     if path.suffix.lower() != ".pt2":
         raise CaptureError(
             f"{model} is not a .pt2 file, the one kind of model file that kilnrt reads so far. "

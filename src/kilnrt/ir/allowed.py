@@ -19,10 +19,7 @@ _FUNCTIONS: dict[str, Any] = {
     "round": round,
     **{name: getattr(operator, name) for name in _OPERATORS.split()},
     **{name: getattr(math, name) for name in ("floor", "ceil", "trunc")},
-    **{
-        name: getattr(torch, name)
-        for name in ("sym_max", "sym_min", "sym_float", "sym_int", "sym_not", "sym_sum")
-    },
+    **{name: getattr(torch, name) for name in ("sym_max", "sym_min", "sym_float", "sym_int", "sym_not", "sym_sum")},
 }
 _HIGHER_ORDER = (
     "cond", "while_loop", "auto_functionalized", "auto_functionalized_v2",

@@ -54,9 +54,7 @@ class Graph:
         placeholders = list(self.fx.find_nodes(op="placeholder"))
         count = len(placeholders) - len(self.signature.dims)
         self.inputs: list[Node] = placeholders[:count]
-        self.dims = {
-            dim.name: node for dim, node in zip(self.signature.dims, placeholders[count:], strict=True)
-        }
+        self.dims = {dim.name: node for dim, node in zip(self.signature.dims, placeholders[count:], strict=True)}
 
     @property
     def outputs(self) -> list[Any]:
@@ -98,9 +96,7 @@ class Graph:
         results: dict[Node, Any] = {}
         for step in steps:
             known = is_weight(step)
-            results[step] = (
-                self.weights.evaluate(str(step.target)) if known else apply(step, results.__getitem__)
-            )
+            results[step] = self.weights.evaluate(str(step.target)) if known else apply(step, results.__getitem__)
         return results[node]
 
     @contextmanager

@@ -118,9 +118,14 @@ def ancestors(roots: Iterable[Node], stop: Callable[[Node], bool] = lambda _: Fa
     return sorted(seen)
 
 
+def substituted(node: Node, lookup: Callable[[Node], Any]) -> tuple[Any, Any]:
+    """A node's positional and keyword arguments, with what `lookup` gives in place of each input."""
+    return torch.fx.map_arg((node.args, node.kwargs), lookup)
+
+
 def apply(node: Node, lookup: Callable[[Node], Any]) -> Any:
     """Call a node's op, with `lookup` giving the value of each input."""
-    args, kwargs = torch.fx.map_arg((node.args, node.kwargs), lookup)
+    args, kwargs = substituted(node, lookup)
     return node.target(*args, **kwargs)  # type: ignore[operator]
 
 

@@ -54,6 +54,4 @@ def read_origins(op: str, meta: Mapping[str, Any], prefix: str = "") -> tuple[Or
     file, line = frames[-1] if frames else ("", 0)
     if path.startswith("_empty_nn_module_stack"):
         path = module_type = ""
-    return (
-        Origin(op, path.removeprefix(prefix).lstrip("."), module_type.rpartition(".")[2], file, int(line)),
-    )
+    return (Origin(op, path.removeprefix(prefix).lstrip("."), module_type.rpartition(".")[2], file, int(line)),)

@@ -43,9 +43,7 @@ def encode(nodes: Iterable[fx.Node], device: torch.device) -> list[dict[str, Any
         if isinstance(item, fx.Node):
             return {"node": numbers[item]}
         if isinstance(item, tuple | list):
-            return (
-                {"tuple": list(map(argument, item))} if isinstance(item, tuple) else list(map(argument, item))
-            )
+            return {"tuple": list(map(argument, item))} if isinstance(item, tuple) else list(map(argument, item))
         if isinstance(item, dict):
             return {"dict": {key: argument(entry) for key, entry in item.items()}}
         if isinstance(item, torch.device):
@@ -56,7 +54,7 @@ def encode(nodes: Iterable[fx.Node], device: torch.device) -> list[dict[str, Any
             return {"complex": [item.real, item.imag]}
         return {"op": allowed.name_of(item)} if callable(item) else item
 
-    records = []
+    records: list[dict[str, Any]] = []
     for node in nodes:
         record: dict[str, Any]
         if node.op == "placeholder":
@@ -115,12 +113,8 @@ def decode(records: list[dict[str, Any]], device: torch.device) -> fx.Graph:
             case {"body": list(body)}:
                 node = graph.get_attr(f"body_{len(nodes)}")
                 node.meta["body"] = decode(body, device)
-            case {"op": str(name), "args": list(args), "kwargs": dict(kwargs)} if all(
-                map(str.isidentifier, kwargs)
-            ):
-                node = graph.call_function(
-                    allowed.lookup(name), tuple(argument(args)), argument({"dict": kwargs})
-                )
+            case {"op": str(name), "args": list(args), "kwargs": dict(kwargs)} if all(map(str.isidentifier, kwargs)):
+                node = graph.call_function(allowed.lookup(name), tuple(argument(args)), argument({"dict": kwargs}))
                 node.meta["origins"] = tuple(Origin(*origin) for origin in record["origins"])
             case _:
                 raise ValueError(f"unknown node {record!r:.80}")
@@ -135,9 +129,7 @@ def encode_graph(graph: Graph) -> dict[str, Any]:
         "nodes": encode(graph.fx.nodes, graph.device),
         "recipes": encode(recipes, graph.device),
         "recipe_names": [node.name for node in recipes],
-        "host_weights": [
-            name for name in weights.values if value(weights.nodes[name]).device != graph.device
-        ],
+        "host_weights": [name for name in weights.values if value(weights.nodes[name]).device != graph.device],
     }
 
 
@@ -146,10 +138,7 @@ def decode_graph(
 ) -> Graph:
     """The whole graph with its types inferred afresh, ready to be planned for `device`."""
     mode = torch_private.new_fake_mode()
-    dims = {
-        d.name: torch_private.new_size(mode, f"d{i}", max(d.opt, 2), d.max)
-        for i, d in enumerate(signature.dims)
-    }
+    dims = {d.name: torch_private.new_size(mode, f"d{i}", max(d.opt, 2), d.max) for i, d in enumerate(signature.dims)}
     symbols = {torch_private.sympy_expr(size): name for name, size in dims.items()}
     for condition in signature.conditions:
         torch_private.assume(sizes.evaluate(condition, dims, _SYMBOLIC_OPERATIONS))

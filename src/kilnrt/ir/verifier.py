@@ -8,10 +8,7 @@ from kilnrt.torch_private import schema
 
 
 def result_types(graph: Graph) -> list[object]:
-    return [
-        (value(node).dtype, value(node).ndim) if hasattr(value(node), "dtype") else None
-        for node in graph.outputs
-    ]
+    return [(value(node).dtype, value(node).ndim) if hasattr(value(node), "dtype") else None for node in graph.outputs]
 
 
 def verify(graph: Graph, expected_results: list[object], after: str) -> None:

@@ -51,9 +51,7 @@ def _folded(graph: Graph, layer: Any, scale: Node, shift: Node) -> Node:
     if bias is not None:
         shift = graph.call(aten.add.Tensor, shift, graph.call(aten.mul.Tensor, _wide(graph, bias), scale))
     dtype = value(weight).dtype
-    return graph.call(
-        layer.target, x, graph.cast(scaled, dtype), graph.cast(shift, dtype), *settings, like=layer
-    )
+    return graph.call(layer.target, x, graph.cast(scaled, dtype), graph.cast(shift, dtype), *settings, like=layer)
 
 
 def _spelled_out(graph: Graph, x: Node, scale: Node, shift: Node) -> Node:

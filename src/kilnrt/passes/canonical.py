@@ -45,9 +45,7 @@ def canonicalize(graph: Graph, nodes: Iterable[Node] | None = None) -> None:
 
 
 def _rewrite(graph: Graph, node: Node) -> None:
-    if node.target in _NO_EFFECT or (
-        node.target is aten._assert_scalar.default and _is_known(graph, node.args[0])
-    ):
+    if node.target in _NO_EFFECT or (node.target is aten._assert_scalar.default and _is_known(graph, node.args[0])):
         graph.fx.erase_node(node)  # Assumptions about the dims are in the signature's conditions.
     elif isinstance(value(node), (*SYMBOLIC, int, float)) and not is_size(node):
         if not graph.depends_on_data(node):
@@ -95,9 +93,7 @@ def _identity(graph: Graph, node: Node, x: Node, *_: Any) -> Node:
 )
 def _convert(graph: Graph, node: Node, x: Node, *_: Any) -> Node:
     if value(x).device != value(node).device:
-        return graph.call(
-            aten._to_copy.default, x, dtype=value(node).dtype, device=value(node).device, like=node
-        )
+        return graph.call(aten._to_copy.default, x, dtype=value(node).dtype, device=value(node).device, like=node)
     return graph.cast(x, value(node).dtype)
 
 
@@ -148,9 +144,7 @@ def _pad(graph: Graph, node: Node, x: Node, amounts: list[Any], *rest: Any) -> N
     if all(amount == 0 for amount in amounts):
         return x
     is_constant = node.target is aten.pad.default and rest[0] == "constant"
-    return (
-        graph.call(aten.constant_pad_nd.default, x, amounts, rest[1] or 0, like=node) if is_constant else None
-    )
+    return graph.call(aten.constant_pad_nd.default, x, amounts, rest[1] or 0, like=node) if is_constant else None
 
 
 @rule(aten.select.int)
@@ -171,9 +165,7 @@ def _split(graph: Graph, node: Node, x: Node, *_: Any) -> None:
         starts.append(starts[-1] + (1 if unbinds else part.shape[axis]))
     for user in list(node.users):
         index: Any = user.args[1]
-        part = graph.call(
-            aten.slice.Tensor, x, axis, graph.size(starts[index]), graph.size(starts[index + 1]), 1
-        )
+        part = graph.call(aten.slice.Tensor, x, axis, graph.size(starts[index]), graph.size(starts[index + 1]), 1)
         user.replace_all_uses_with(graph.reshape(part, value(user).shape, like=user) if unbinds else part)
 
 

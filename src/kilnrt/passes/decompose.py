@@ -11,7 +11,7 @@ from torch.fx import Node
 
 from kilnrt import torch_private
 from kilnrt.ir.graph import Graph
-from kilnrt.ir.nodes import ancestors, is_aten, is_computed, is_random, is_tensor, value
+from kilnrt.ir.nodes import ancestors, apply, is_aten, is_computed, is_random, is_tensor, substituted, value
 from kilnrt.passes.canonical import canonicalize
 from kilnrt.passes.constants import fold_constants
 
@@ -19,16 +19,10 @@ from kilnrt.passes.constants import fold_constants
 _MAX_PIECES = 100
 
 
-def decompose_refused(
-    graph: Graph, is_refused: Callable[[Node], bool], is_kept: Callable[[Node], bool]
-) -> None:
+def decompose_refused(graph: Graph, is_refused: Callable[[Node], bool], is_kept: Callable[[Node], bool]) -> None:
     candidates = [node for node in graph.calls() if is_aten(node) and not is_kept(node) and is_refused(node)]
     for node in candidates:
-        if (
-            node.users
-            and not is_random(node)
-            and not any(map(graph.depends_on_data, (node, *node.all_input_nodes)))
-        ):
+        if node.users and not is_random(node) and not any(map(graph.depends_on_data, (node, *node.all_input_nodes))):
             _decompose(graph, node, is_refused)
     if candidates:
         graph.prune()
@@ -45,7 +39,7 @@ def _decompose(graph: Graph, node: Node, is_refused: Callable[[Node], bool]) -> 
     with graph.before(node):
         for piece in pieces.nodes:
             if piece.op == "call_function":
-                args, kwargs = fx.map_arg((piece.args, piece.kwargs), copies.__getitem__)
+                args, kwargs = substituted(piece, copies.__getitem__)
                 copies[piece] = graph.call(piece.target, *args, like=piece, **kwargs)
         results = fx.map_arg(pieces.output_node().args[0], copies.__getitem__)
         holder = graph.fx.call_function(tuple, (results,))  # Follows the results through the rewrites.
@@ -64,10 +58,7 @@ def _decompose(graph: Graph, node: Node, is_refused: Callable[[Node], bool]) -> 
 
 def _trace(graph: Graph, node: Node) -> fx.Graph | None:
     def call(*values: Any) -> Any:
-        args, kwargs = fx.map_arg(
-            (node.args, node.kwargs), dict(zip(sources, values, strict=True)).__getitem__
-        )
-        return node.target(*args, **kwargs)  # type: ignore[operator]
+        return apply(node, dict(zip(sources, values, strict=True)).__getitem__)
 
     sources = node.all_input_nodes
     try:

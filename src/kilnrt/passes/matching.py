@@ -25,11 +25,7 @@ def _matches(pattern: Any, item: Any, bound: dict[str, Any]) -> list[tuple[dict[
     if isinstance(pattern, str):
         return [(bound | {pattern: item}, [])] if bound.get(pattern, item) == item else []
     if isinstance(pattern, float):
-        return (
-            [(bound, [])]
-            if isinstance(item, int | float) and math.isclose(item, pattern, rel_tol=1e-6)
-            else []
-        )
+        return [(bound, [])] if isinstance(item, int | float) and math.isclose(item, pattern, rel_tol=1e-6) else []
     if not isinstance(pattern, tuple):
         return [(bound, [])] if item == pattern else []
     op, *operands = pattern
@@ -40,9 +36,7 @@ def _matches(pattern: Any, item: Any, bound: dict[str, Any]) -> list[tuple[dict[
         partial = [(bound, [item])]
         for operand, argument in zip(operands, args, strict=False):
             partial = [
-                (b, nodes + more)
-                for so_far, nodes in partial
-                for b, more in _matches(operand, argument, so_far)
+                (b, nodes + more) for so_far, nodes in partial for b, more in _matches(operand, argument, so_far)
             ]
         found += partial
     return found

@@ -99,7 +99,7 @@ class _Caster:
 
     def _constants_fit(self, node: Node) -> bool:
         """Whether the node's numbers and constants survive the lower type, as `-1e9` in a mask does not."""
-        limits = torch.finfo(self.precision)
+        limits = torch.finfo(self.precision or torch.float32)
         numbers = [abs(item) for item in (*node.args, *node.kwargs.values()) if isinstance(item, float | int)]
         if node.target.overloadpacket in _ARITHMETIC and any(  # type: ignore[union-attr]
             limits.max < number < float("inf") or 0 < number < limits.smallest_normal for number in numbers
@@ -108,10 +108,7 @@ class _Caster:
         for source in node.all_input_nodes:
             if is_weight(source) and _is_float(source):
                 weight = self.graph.weights.evaluate(str(source.target))
-                if (
-                    weight.numel()
-                    and not -limits.max <= min(weight.aminmax()) <= max(weight.aminmax()) <= limits.max
-                ):
+                if weight.numel() and not -limits.max <= min(weight.aminmax()) <= max(weight.aminmax()) <= limits.max:
                     return False
         return True
 
@@ -119,9 +116,7 @@ class _Caster:
         if value(node).dtype == dtype:
             return node
         if (node, dtype) not in self.casts:
-            self.casts[node, dtype] = self.graph.cast(
-                self._saturated(node, dtype) if saturate else node, dtype
-            )
+            self.casts[node, dtype] = self.graph.cast(self._saturated(node, dtype) if saturate else node, dtype)
         return self.casts[node, dtype]
 
     def _saturated(self, mask: Node, dtype: torch.dtype) -> Node:

@@ -43,6 +43,4 @@ def _merge(graph: Graph, group: list[Any]) -> None:
 
 def _bias(graph: Graph, node: Any) -> Node:
     like = value(node)
-    return node.args[2] or graph.call(
-        aten.zeros.default, [like.shape[-1]], dtype=like.dtype, device=like.device
-    )
+    return node.args[2] or graph.call(aten.zeros.default, [like.shape[-1]], dtype=like.dtype, device=like.device)

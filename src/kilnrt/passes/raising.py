@@ -52,9 +52,7 @@ def _rms_norm(graph: Graph, node: Node, covered: list[Node], x: Any, wide: Any, 
         if is_weight(other) and graph.shape(other) == width and value(other).dtype == value(last).dtype:  # type: ignore[arg-type]
             gain, last = other, scaled
     with graph.before(last, *covered):
-        last.replace_all_uses_with(
-            graph.call(aten.rms_norm.default, operand, list(width), gain, epsilon, like=last)
-        )
+        last.replace_all_uses_with(graph.call(aten.rms_norm.default, operand, list(width), gain, epsilon, like=last))
 
 
 def _is_cast(node: Any) -> bool:

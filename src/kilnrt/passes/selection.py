@@ -33,9 +33,7 @@ class Selector:
         for name in self.names:
             if not any(_matches(name, node) for node in nodes):
                 ops = ", ".join(sorted({op_name(node).removesuffix(".default") for node in nodes}))
-                raise KilnError(
-                    f"{option} names {name!r}, which is no op or module of the model. Its ops: {ops}."
-                )
+                raise KilnError(f"{option} names {name!r}, which is no op or module of the model. Its ops: {ops}.")
 
 
 def _matches(name: str, node: Node) -> bool:

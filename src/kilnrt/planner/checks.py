@@ -50,9 +50,7 @@ class Checks:
         kind = "the example" if check.seed is None else f"synthetic data (seed {check.seed})"
         return f"{kind} at {self.signature.sizes_text(check.sizes)}" if check.sizes else kind
 
-    def verify(
-        self, check: Check, run: Callable[[list[Any], Sizes], list[Any]], device: torch.device
-    ) -> CheckReport:
+    def verify(self, check: Check, run: Callable[[list[Any], Sizes], list[Any]], device: torch.device) -> CheckReport:
         with same_draws(self.draws_random):
             results = run(placed(check.inputs(), self.signature, device), check.sizes)
         signature = self.signature
@@ -75,16 +73,12 @@ class Checks:
             reports.append(CheckReport(self.label(check), error, tolerance))
         check.errors = tuple(report.error for report in reports)
         nothing_returned = CheckReport(self.label(check), 0.0, floor)
-        return max(
-            reports, key=lambda report: report.error / (report.tolerance or 1), default=nothing_returned
-        )
+        return max(reports, key=lambda report: report.error / (report.tolerance or 1), default=nothing_returned)
 
     def storable(self) -> Checks:
         """Without the user's data or the source. What the verified program lost stands in for the source's loss."""
         kept = [
-            replace(
-                check, expected=[e.thinned() for e in check.expected], losses=partial(tuple, check.errors)
-            )
+            replace(check, expected=[e.thinned() for e in check.expected], losses=partial(tuple, check.errors))
             for check in self.checks
             if check.seed is not None
         ]

@@ -62,9 +62,7 @@ class Planner:
         self._time()
         self._report.plans = list(self._rows.values())
         order = list(self._plans)
-        for name in sorted(
-            order, key=lambda n: (self._rows[n].latency_ms or 0) * (1 + _NOISE) ** order.index(n)
-        ):
+        for name in sorted(order, key=lambda n: (self._rows[n].latency_ms or 0) * (1 + _NOISE) ** order.index(n)):
             with self._dropping(name):
                 return self._confirm(name)
         raise self._failure()
@@ -74,9 +72,7 @@ class Planner:
         if self._device.type == "dla":
             return ("tensorrt",)
         if self._device.type == "cpu" and backends != ("inductor",):
-            self._report.notes.append(
-                "There is no GPU in use, so PyTorch runs the optimised graph on the CPU."
-            )
+            self._report.notes.append("There is no GPU in use, so PyTorch runs the optimised graph on the CPU.")
             return ("eager",)
         return backends
 
@@ -87,7 +83,7 @@ class Planner:
             self._time()
             latencies = {other: self._rows[other].latency_ms or math.inf for other in self._plans}
             if min(latencies.values()) * _INDUCTOR_REACH < latencies["eager"]:
-                return f"another plan is over {_INDUCTOR_REACH} times as fast as eager; give a time_budget to try it anyway"
+                return f"another plan is over {_INDUCTOR_REACH} times as fast as eager; a time_budget overrides this"
         return None
 
     def _build(self, name: str, deadline: float) -> None:
@@ -110,9 +106,7 @@ class Planner:
         if self._device.type != "cpu" and self._plans and self._checks.checks:
             device, usual = self._device.to_torch(), self._checks.usual[-1]
             inputs = placed(usual.inputs(), self._checks.signature, device)
-            calls = {
-                name: partial(plan.executor.run, inputs, usual.sizes) for name, plan in self._plans.items()
-            }
+            calls = {name: partial(plan.executor.run, inputs, usual.sizes) for name, plan in self._plans.items()}
             with self._events.stage("time plans"):
                 for name, latency in interleaved_ms(calls, device).items():
                     self._rows[name].latency_ms = latency
@@ -130,9 +124,7 @@ class Planner:
         report.regions = plan.partition.region_reports()
         report.refusals = [r for r in report.refusals if r.backend != name] + plan.partition.refusals
         failures = {replayer.failure for replayer in plan.executor.replayers if replayer.failure}
-        report.notes += [
-            f"Some steps run without a CUDA graph, because capturing them failed: {f}" for f in failures
-        ]
+        report.notes += [f"Some steps run without a CUDA graph, because capturing them failed: {f}" for f in failures]
         self._events.send(PlanChosen(name, self._rows[name].latency_ms))
         return plan
 

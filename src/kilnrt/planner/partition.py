@@ -41,9 +41,7 @@ class Partition:
 
     def region_reports(self) -> list[RegionReport]:
         return [
-            RegionReport(
-                r.backend, dict(Counter(map(op_name, r.nodes))), where(r.nodes[0]), where(r.nodes[-1])
-            )
+            RegionReport(r.backend, dict(Counter(map(op_name, r.nodes))), where(r.nodes[0]), where(r.nodes[-1]))
             for r in self.regions
             if r.nodes
         ]
@@ -64,10 +62,7 @@ def partition(source: Graph, name: str, backend: Backend, options: Options) -> P
     decompose_refused(graph, lambda node: reason(node) is not None, pinned)
     nodes = list(filter(is_computed, graph.fx.nodes))
     reasons = {node: found for node in nodes if (found := reason(node))}
-    labels = {
-        node: name if node not in reasons else _HOST if _needs_host(graph, node) else "eager"
-        for node in nodes
-    }
+    labels = {node: name if node not in reasons else _HOST if _needs_host(graph, node) else "eager" for node in nodes}
     groups = _schedule(labels, name)
     if name in ("tensorrt", "fused") and reasons and not options.require_full_compilation:
         for group in groups:
@@ -82,12 +77,8 @@ def partition(source: Graph, name: str, backend: Backend, options: Options) -> P
         outputs = [node for node in group if not inside.issuperset(node.users)]
         regions.append(Region(graph, "eager" if label == _HOST else label, group, outputs, label != _HOST))
     if leftovers := [item for item in graph.outputs if item not in labels and item not in graph.inputs]:
-        regions.append(
-            Region(graph, "eager", [], leftovers, not any(_is_on_host(graph, item) for item in leftovers))
-        )
-    refusals = [
-        Refusal(name, op_name(n), where(n), reasons[n]) for n in nodes if n in reasons and producer(n) is n
-    ]
+        regions.append(Region(graph, "eager", [], leftovers, not any(_is_on_host(graph, item) for item in leftovers)))
+    refusals = [Refusal(name, op_name(n), where(n), reasons[n]) for n in nodes if n in reasons and producer(n) is n]
     return Partition(graph, regions, refusals)
 
 
@@ -119,9 +110,7 @@ def _schedule(labels: dict[Node, str], preferred: str) -> list[list[Node]]:
 
 def _greedy(labels: dict[Node, str], order: list[str]) -> list[list[Node]]:
     waiting = {node: sum(source in labels for source in node.all_input_nodes) for node in labels}
-    ready = {
-        label: [node for node in labels if labels[node] == label and not waiting[node]] for label in order
-    }
+    ready = {label: [node for node in labels if labels[node] == label and not waiting[node]] for label in order}
     groups = []
     while any(ready.values()):
         for queue in ready.values():

@@ -51,9 +51,7 @@ def build_plan(parts: Partition, target: Target) -> Plan:
     for region in parts.regions:
         step = _build_step(region, parts, target)
         reads = tuple(slots[node] for node in region.inputs)
-        instructions.append(
-            Instruction(region.backend, step, reads, assign(region.outputs), region.capturable)
-        )
+        instructions.append(Instruction(region.backend, step, reads, assign(region.outputs), region.capturable))
     program = Program(inputs, instructions, [slots[item] for item in parts.graph.outputs])
     return Plan(parts, Executor(program, target.arrays, target.options.cuda_graphs))
 

@@ -44,9 +44,7 @@ class Reference:
         signature, checks = self._graph.signature, self.checks.checks
         usual = signature.corner("opt")
         example = self._example()
-        for seed in (0, 1)[
-            : 1 if example and example.sizes == usual else 2
-        ]:  # Two, to expose a stale result.
+        for seed in (0, 1)[: 1 if example and example.sizes == usual else 2]:  # Two, to expose a stale result.
             try:
                 checks.append(self._synthetic(usual, seed))
             except CaptureError as error:
@@ -95,9 +93,7 @@ class Reference:
         named = signature.named(signature.corner("opt"))
         for spec, example in zip(signature.inputs, examples, strict=True):
             shape = () if example is None else example.shape
-            named |= {
-                name: size for name, size in zip(spec.shape, shape, strict=False) if isinstance(name, str)
-            }
+            named |= {name: size for name, size in zip(spec.shape, shape, strict=False) if isinstance(name, str)}
         made = cache(partial(generate, signature, self.checks.fills, tuple(named.values()), 2))
         tensors = [made()[index] if example is None else example for index, example in enumerate(examples)]
         tensors += self._source.state.values()
@@ -110,16 +106,10 @@ class Reference:
     def _synthetic(self, sizes: Sizes, seed: int) -> Check:
         signature = self._graph.signature
         inputs = partial(generate, signature, self.checks.fills, sizes, seed)
-        return self._check(
-            sizes, seed, inputs, f"synthetic data at {signature.sizes_text(sizes) or 'its shapes'}"
-        )
+        return self._check(sizes, seed, inputs, f"synthetic data at {signature.sizes_text(sizes) or 'its shapes'}")
 
     def _check(self, sizes: Sizes, seed: int | None, inputs: Callable[[], Any], what: str) -> Check:
-        advice = (
-            ""
-            if seed is None
-            else " Narrow the sizes, or say which data is valid: Input(..., values=(0, 10))."
-        )
+        advice = "" if seed is None else " Narrow the sizes, or say which data is valid: Input(..., values=(0, 10))."
         try:
             expected = list(map(Expected.of, self._run(inputs)))
         except Exception as error:
@@ -142,10 +132,7 @@ class Reference:
             try:
                 if narrow == self._source.dtype:
                     expected = list(map(Expected.of, self._run(inputs, wide, device)))
-                return [
-                    e.error(result)
-                    for e, result in zip(expected, self._run(inputs, narrow, device), strict=True)
-                ]
+                return [e.error(result) for e, result in zip(expected, self._run(inputs, narrow, device), strict=True)]
             except Exception:  # The model's code names a type or a device of its own.
                 continue
         return [0.0] * len(expected)
@@ -165,7 +152,5 @@ def _failing_sizes(signature: Signature, condition: size_math.Expr) -> list[Size
     """The smallest and the largest sizes at which a condition fails."""
     usual = signature.named(signature.corner("opt"))
     used = [dim for dim in signature.dims if dim.name in size_math.dims_in(condition)]
-    failing = [
-        tuple((usual | point).values()) for point in points(used) if not size_math.evaluate(condition, point)
-    ]
+    failing = [tuple((usual | point).values()) for point in points(used) if not size_math.evaluate(condition, point)]
     return list(dict.fromkeys([min(failing), max(failing)])) if failing else []

@@ -42,8 +42,7 @@ def choose_fills(graph: Graph, examples: Sequence[Any], ranges: Sequence[Any]) -
     signature = graph.signature
     given = zip(graph.inputs, signature.inputs, examples, ranges, strict=False)
     fills = [
-        Fill("uniform", *bounds) if bounds else _fill(node, spec.name, example)
-        for node, spec, example, bounds in given
+        Fill("uniform", *bounds) if bounds else _fill(node, spec.name, example) for node, spec, example, bounds in given
     ]
     return (*fills, *(Fill("uniform") for _ in signature.state))
 
@@ -51,6 +50,7 @@ def choose_fills(graph: Graph, examples: Sequence[Any], ranges: Sequence[Any]) -
 def generate(signature: Signature, fills: Sequence[Fill], sizes: Sizes, seed: int) -> list[torch.Tensor]:
     random = np.random.RandomState(seed)
     tensors = []
+    data: Any
     for spec, fill in zip(signature.inputs + signature.state, fills, strict=True):
         shape, dtype = signature.shape_at(spec, sizes), getattr(torch, spec.dtype)
         if fill.kind == "mask" and shape:
@@ -70,9 +70,9 @@ def _fill(node: Node, name: str, example: torch.Tensor | None) -> Fill:
     dtype = value(node).dtype
     known = None if example is None or dtype.is_complex else example.double()
     known = None if known is None or not known.isfinite().any() else known[known.isfinite()]
-    if dtype == torch.bool or (
-        "mask" in name.lower() and (known is None or ((known == 0) | (known == 1)).all())
-    ):
+    varies = known is not None and known.min() != known.max()
+    only_bits = known is None or bool(((known == 0) | (known == 1)).all())
+    if dtype == torch.bool or (only_bits and ("mask" in name.lower() or varies)):
         return Fill("mask")
     if not dtype.is_floating_point and (rows := _table_rows(node)):
         return Fill("uniform", 0, min(rows, torch.iinfo(dtype).max))

@@ -80,9 +80,7 @@ class Report:
             "Notes": "\n".join(f"  {printable(note)}" for note in self.notes),
             "Time": printable("  " * bool(self.seconds) + self._seconds()),
         }
-        return "\n\n".join(
-            f"{title}\n{body}" if body else title for title, body in sections.items() if body != ""
-        )
+        return "\n\n".join(f"{title}\n{body}" if body else title for title, body in sections.items() if body != "")
 
     def _plans(self) -> str:
         rows = [

@@ -30,9 +30,7 @@ class CudaGraph:
         self.inputs = arrays.buffers(inputs)
         with arrays.capturing() as stream:
             program.run(self.inputs, sizes)  # Libraries compile and allocate on their first run.
-            checked(
-                driver.cuStreamBeginCapture(stream, driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED)
-            )
+            checked(driver.cuStreamBeginCapture(stream, driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED))
             try:
                 self.outputs = program.run(self.inputs, sizes)
             finally:

@@ -89,10 +89,7 @@ class EngineStep:
         scratch = arrays.empty([context.scratch_bytes], "uint8")
         handle.set_device_memory(arrays.pointer(scratch), context.scratch_bytes)
         inputs = [arrays.dense(array) for array in inputs]
-        outputs = [
-            arrays.empty(shape, b.dtype)
-            for b, shape in zip(layout.outputs, context.output_shapes, strict=True)
-        ]
+        outputs = [arrays.empty(shape, b.dtype) for b, shape in zip(layout.outputs, context.output_shapes, strict=True)]
         bound = [*inputs, *[scratch] * len(layout.carriers), *outputs]
         for binding, array in zip(layout.inputs + layout.carriers + layout.outputs, bound, strict=True):
             # An empty tensor has a null address, which TensorRT takes for one that was never set.
@@ -114,9 +111,7 @@ class EngineStep:
             config.set_runtime_cache(self._kernels)
             # A graph keeps the kernels that it captured, so it must wait for those made for its shapes.
             strategies = trt.DynamicShapesKernelSpecializationStrategy
-            config.dynamic_shapes_kernel_specialization_strategy = (
-                strategies.EAGER if specialised else strategies.NONE
-            )
+            config.dynamic_shapes_kernel_specialization_strategy = strategies.EAGER if specialised else strategies.NONE
         handle = self.engine.create_execution_context(config or allocation)
         if handle is None:
             raise self.library.failure("could not prepare the engine for this GPU")

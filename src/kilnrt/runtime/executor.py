@@ -79,9 +79,7 @@ class Executor:
             return self.replayers[0]
         instructions: list[Instruction] = []
         start = 0
-        for capturable, run in itertools.groupby(
-            program.instructions, lambda instruction: instruction.capturable
-        ):
+        for capturable, run in itertools.groupby(program.instructions, lambda instruction: instruction.capturable):
             part = program.part(start, start := start + len(list(run)))
             self.replayers.append(Replayer(part, self.arrays, limit if capturable else 0))
             instructions.append(Instruction("", self.replayers[-1], part.inputs, part.outputs, capturable))

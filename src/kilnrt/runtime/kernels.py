@@ -88,17 +88,13 @@ class KernelStep:
         if sizes not in self._plans:
             if len(self._plans) >= _MAX_REMEMBERED_SIZES:
                 self._plans.clear()
-            self._plans[sizes] = _Plan(
-                self, sizes, len(inputs) + len(self.layout.outputs) + len(self.layout.constants)
-            )
+            self._plans[sizes] = _Plan(self, sizes, len(inputs) + len(self.layout.outputs) + len(self.layout.constants))
         plan = self._plans[sizes]
         inputs = [arrays.dense(array) for array in inputs]
         outputs = [arrays.empty(shape, dtype) for shape, dtype in plan.outputs]
         arena = arrays.empty([plan.arena_bytes], "uint8")
         borders = [arrays.pointer(array) for array in (*inputs, *outputs)]
-        plan.launch(
-            np.concatenate([borders, plan.constants, plan.offsets + arrays.pointer(arena)]), arrays.stream()
-        )
+        plan.launch(np.concatenate([borders, plan.constants, plan.offsets + arrays.pointer(arena)]), arrays.stream())
         return outputs
 
     def reserve(self, sizes: Sizes) -> None:
@@ -114,9 +110,7 @@ class KernelStep:
 
     @classmethod
     def restore(cls, settings: dict[str, Any], buffers: dict[str, bytes], arrays: Arrays) -> KernelStep:
-        binaries = [
-            Binary(buffers[f"cubin{number}"], *rest) for number, rest in enumerate(settings["binaries"])
-        ]
+        binaries = [Binary(buffers[f"cubin{number}"], *rest) for number, rest in enumerate(settings["binaries"])]
         constants = arrays.from_bytes(buffers["constants"])
         return cls(msgspec.convert(settings["layout"], KernelLayout), binaries, constants, arrays)
 
@@ -200,9 +194,7 @@ def _tensor_map(pointer: int, shape: list[int], box: list[int]) -> Any:
     types, wide, narrow = driver.CUtensorMapDataType, driver.cuuint64_t, driver.cuuint32_t
     return checked(
         driver.cuTensorMapEncodeTiled(
-            types.CU_TENSOR_MAP_DATA_TYPE_UINT16
-            if element_bytes == 2
-            else types.CU_TENSOR_MAP_DATA_TYPE_UINT32,
+            types.CU_TENSOR_MAP_DATA_TYPE_UINT16 if element_bytes == 2 else types.CU_TENSOR_MAP_DATA_TYPE_UINT32,
             narrow(2),
             pointer,
             [wide(columns), wide(rows)],

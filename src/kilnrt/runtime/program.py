@@ -32,9 +32,7 @@ class Instruction:
 
 
 class Program:
-    def __init__(
-        self, inputs: Sequence[int], instructions: Sequence[Instruction], outputs: Sequence[int]
-    ) -> None:
+    def __init__(self, inputs: Sequence[int], instructions: Sequence[Instruction], outputs: Sequence[int]) -> None:
         self.inputs, self.instructions, self.outputs = tuple(inputs), tuple(instructions), tuple(outputs)
         last_use = {slot: index for index, i in enumerate(instructions) for slot in (*i.outputs, *i.inputs)}
         self._dead_after: list[list[int]] = [[] for _ in instructions]

@@ -57,9 +57,7 @@ def _load(name: str) -> Library:
     try:
         trt: Any = import_module(name)
     except (ImportError, OSError) as error:
-        raise BuildError(
-            f"{name} is installed but does not load ({summary(error)}). {INSTALL_HINT}"
-        ) from error
+        raise BuildError(f"{name} is installed but does not load ({summary(error)}). {INSTALL_HINT}") from error
     errors: deque[str] = deque(maxlen=16)
 
     class Logger(trt.ILogger):  # type: ignore[misc]
@@ -70,7 +68,5 @@ def _load(name: str) -> Library:
 
     library = Library(name, trt, Logger(), errors)
     if library.version < _OLDEST[name]:
-        raise BuildError(
-            f"{library} is too old: kilnrt needs {'.'.join(map(str, _OLDEST[name]))}. {INSTALL_HINT}"
-        )
+        raise BuildError(f"{library} is too old: kilnrt needs {'.'.join(map(str, _OLDEST[name]))}. {INSTALL_HINT}")
     return library

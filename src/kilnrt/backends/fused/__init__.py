@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from importlib.util import find_spec
+from typing import Any
 
 import torch
 from torch.fx import Node
@@ -31,7 +32,7 @@ class FusedBackend(Backend):
     def build(self, region: Region, target: Target) -> KernelStep:
         if not find_spec("triton"):
             raise BuildError("Triton is not installed. It comes with the CUDA builds of torch.")
-        properties = torch.cuda.get_device_properties(target.device.gpu_id)
+        properties: Any = torch.cuda.get_device_properties(target.device.gpu_id)
         capability = properties.major * 10 + properties.minor
         if capability < _OLDEST_CAPABILITY:
             raise BuildError("The fused kernels need an Ampere GPU or a later one.")

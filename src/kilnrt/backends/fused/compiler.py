@@ -33,9 +33,7 @@ def compile_all(
         settings = os.environ | {"TRITON_INTERPRET": "0", "TRITON_DISABLE_LINE_INFO": "1"}
         pipe, silent = subprocess.PIPE, subprocess.DEVNULL
         started.append(
-            worker := subprocess.Popen(
-                command, stdin=pipe, stdout=pipe, stderr=silent, text=True, env=settings
-            )
+            worker := subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=silent, text=True, env=settings)
         )
         return worker
 
@@ -44,9 +42,7 @@ def compile_all(
             own.worker = start()
         worker = own.worker
         assert worker.stdin and worker.stdout
-        request = {
-            name: getattr(kernel, name) for name in ("source", "signature", "warps", "stages", "registers")
-        }
+        request = {name: getattr(kernel, name) for name in ("source", "signature", "warps", "stages", "registers")}
         print(json.dumps(request | {"capability": capability}), file=worker.stdin, flush=True)
         if not (line := worker.stdout.readline()):
             worker.wait()

@@ -57,9 +57,7 @@ LOGIC: dict[Any, str] = {
 def _tanh(writer: Writer, x: Term, dtype: torch.dtype) -> Term:
     """The hardware's own is as close as FP16 can show. The other form keeps its digits near zero too."""
     if writer.capability and dtype.itemsize == 2:
-        return writer.let(
-            'tl.inline_asm_elementwise("tanh.approx.f32 $0, $1;", "=f,f", [{}], tl.float32, True, 1)', x
-        )
+        return writer.let('tl.inline_asm_elementwise("tanh.approx.f32 $0, $1;", "=f,f", [{}], tl.float32, True, 1)', x)
     series = "{0} * (1 + {0} * {0} * ({0} * {0} * 0.13333333 - 0.33333333))"
     return writer.let(f"tl.where(tl.abs({{0}}) < 0.1, {series}, 2 * tl.sigmoid(2 * {{0}}) - 1)", x)
 

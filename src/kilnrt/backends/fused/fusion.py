@@ -49,9 +49,7 @@ class _Fusion:
         self.kept = set(region.outputs)
 
     def run(self) -> Schedule:
-        for node in reversed(
-            self.region.nodes
-        ):  # Of two products that meet in a sum, the later one takes it.
+        for node in reversed(self.region.nodes):  # Of two products that meet in a sum, the later one takes it.
             if is_product(node):
                 task = self._with_epilogue(node)
                 self.tasks[task.root] = task
@@ -87,16 +85,12 @@ class _Fusion:
         """The two halves of a merged projection, as a gated layer has."""
         width, rank = value(node).shape[-1], value(node).ndim
         users: list[Any] = list(node.users)
-        sliced = len(users) == 2 and all(
-            is_op(user, aten.slice.Tensor) and user in self.inside for user in users
-        )
+        sliced = len(users) == 2 and all(is_op(user, aten.slice.Tensor) and user in self.inside for user in users)
         if not (is_op(node, aten.linear.default) and sliced and width % 2 == 0):
             return ()
         users.sort(key=lambda user: user.args[2] != 0)
         found = [(user.args[1] % rank, *user.args[2:]) for user in users]
-        return (
-            tuple(users) if found == [(rank - 1, 0, width // 2, 1), (rank - 1, width // 2, width, 1)] else ()
-        )
+        return tuple(users) if found == [(rank - 1, 0, width // 2, 1), (rank - 1, width // 2, width, 1)] else ()
 
     def _longest_chain(self, node: Node, accumulators: tuple[Node, ...], axis: Any) -> Task | None:
         best, shape = None, self.graph.shape(accumulators[0])
@@ -146,9 +140,7 @@ class _Fusion:
             depth[node] = 1 + max((depth.get(source, 0) for source in node.all_input_nodes), default=0)
             reads_nothing = not any(map(is_tensor, node.all_input_nodes))
             is_free = is_op(node, *VIEWS, *NORMS) or reads_nothing or value(node).ndim == 0
-            if node not in self.claimed and (
-                depth[node] > _MAX_DEPTH or (not is_free and self._readers(node) > 1)
-            ):
+            if node not in self.claimed and (depth[node] > _MAX_DEPTH or (not is_free and self._readers(node) > 1)):
                 self.kept.add(node)
             if node in self.kept:
                 depth[node] = 0
@@ -190,11 +182,7 @@ class _Fusion:
             task = Task("mean", node, node, 1)
         else:
             task = Task("pointwise", node, node, rank - 1 if node in self.outputs else self._inner_axis(node))
-        order = (
-            (0, 2, 1, 3)
-            if task.kind == "attention"
-            else (*(a for a in range(rank) if a != task.axis), task.axis)
-        )
+        order = (0, 2, 1, 3) if task.kind == "attention" else (*(a for a in range(rank) if a != task.axis), task.axis)
         self._store(node, tuple(range(rank)) if node in self.outputs or not rank else order)
         self.tasks[node] = task
         self.result.tasks.append(task)
@@ -216,9 +204,7 @@ class _Fusion:
         alike = [source for source in operands if value(source).ndim == last + 1]
         if not alike or is_op(node, *NORMS, *GATHERS) or not is_op(node, *ELEMENTWISE, *JOINS, *VIEWS):
             return last
-        return self._inner_axis(
-            max(alike, key=lambda source: usual_count(self.graph, self.graph.shape(source)))
-        )
+        return self._inner_axis(max(alike, key=lambda source: usual_count(self.graph, self.graph.shape(source))))
 
     def _provide_sums(self, source: Any) -> None:
         """From the kernel that writes a norm's input if its tiles lie along the rows, else from a new one."""
@@ -226,11 +212,7 @@ class _Fusion:
             return
         base = self._base(source)
         task = self.tasks.get(base)
-        if (
-            task is None
-            or task.kind not in ("product", "pointwise")
-            or task.axis != self._axis_in(source, base)
-        ):
+        if task is None or task.kind not in ("product", "pointwise") or task.axis != self._axis_in(source, base):
             task = Task("pointwise", source, source, value(source).ndim - 1, stores=False)
             self.result.tasks.append(task)
         if task.sums is None:
@@ -242,7 +224,7 @@ class _Fusion:
             narrowest = 64 if usual_count(self.graph, shape) >= _MANY_ELEMENTS else 32
             group = min(max(narrowest, power_of_two(ceil_div(width, 64))), 128)
             slots = ceil_div(width, group)
-            task.sums = Sums(
-                Buffer(torch.float32, product([rows, 2 * slots])), task.root, task.axis, group, slots
-            )
+            # A variance from sums cancels the digits of a large mean, so the sums are twice as wide as the data.
+            dtype = torch.float64 if value(task.root).dtype == torch.float32 else torch.float32
+            task.sums = Sums(Buffer(dtype, product([rows, 2 * slots])), task.root, task.axis, group, slots)
         self.result.sums[source] = task.sums

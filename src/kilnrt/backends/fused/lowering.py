@@ -65,20 +65,15 @@ class Lowering:
         region, graph = self.region, self.region.graph
         kernels = [self.kernel(family, tiles[family]) for family, _ in self._members]
         used = [
-            [own.get(b, b) for b in kernel.buffers]
-            for kernel, (_, own) in zip(kernels, self._members, strict=True)
+            [own.get(b, b) for b in kernel.buffers] for kernel, (_, own) in zip(kernels, self._members, strict=True)
         ]
         borders = [self.schedule.stored[node].buffer for node in (*region.inputs, *region.outputs)]
-        everything = dict.fromkeys(
-            [*borders, *self._offsets, *(buffer for buffers in used for buffer in buffers)]
-        )
+        everything = dict.fromkeys([*borders, *self._offsets, *(buffer for buffers in used for buffer in buffers)])
         numbers = {buffer: number for number, buffer in enumerate(everything)}
         positions = {family: number for number, family in enumerate(self.families)}
         return KernelLayout(
             dims=tuple(graph.dims),
-            outputs=tuple(
-                Binding("", dtype_name(value(node).dtype), graph.shape(node)) for node in region.outputs
-            ),
+            outputs=tuple(Binding("", dtype_name(value(node).dtype), graph.shape(node)) for node in region.outputs),
             constants=tuple(self._offsets.values()),
             temporaries=tuple(
                 ("*", b.count, b.dtype.itemsize) for b in list(numbers)[len(borders) + len(self._offsets) :]
@@ -92,9 +87,7 @@ class Lowering:
                     k.matrices,
                     k.blocks,
                 )
-                for (family, _), k, buffers, ahead in zip(
-                    self._members, kernels, used, self._ahead, strict=True
-                )
+                for (family, _), k, buffers, ahead in zip(self._members, kernels, used, self._ahead, strict=True)
             ),
             overlap=(self.gpu.capability or 0) >= 90,
         )

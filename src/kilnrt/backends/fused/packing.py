@@ -40,13 +40,7 @@ def _is_narrow(graph: Graph, node: Node) -> bool:
     fixed_image = len(shape) == 4 and all(isinstance(size, int) for size in shape[1:])
     rows_are_vectors = window[-1] % _VECTOR == given["stride"][-1] % _VECTOR == 0
     plain = given["groups"] == 1 and max(given["dilation"]) == 1 and math.prod(window) > 1
-    return (
-        fixed_image
-        and plain
-        and channels < _VECTOR
-        and not rows_are_vectors
-        and not support.refusal(graph, node)
-    )
+    return fixed_image and plain and channels < _VECTOR and not rows_are_vectors and not support.refusal(graph, node)
 
 
 def _packed(graph: Graph, node: Node) -> Node:
@@ -58,8 +52,7 @@ def _packed(graph: Graph, node: Node) -> Node:
     def blocked(x: Any, counts: list[int], before: list[int]) -> Node:
         sizes, first = graph.shape(x)[2:], x.meta["val"].shape[0]
         after = [
-            count * stride - size - pad
-            for count, stride, size, pad in zip(counts, strides, sizes, before, strict=True)
+            count * stride - size - pad for count, stride, size, pad in zip(counts, strides, sizes, before, strict=True)
         ]
         x = graph.call(
             aten.constant_pad_nd.default,
@@ -77,6 +70,4 @@ def _packed(graph: Graph, node: Node) -> Node:
     )
     image.meta[PACKED] = True
     weight = blocked(given["weight"], taps, [0, 0])
-    return graph.call(
-        node.target, image, weight, given["bias"], [1, 1], [0, 0], [1, 1], False, [0, 0], 1, like=node
-    )
+    return graph.call(node.target, image, weight, given["bias"], [1, 1], [0, 0], [1, 1], False, [0, 0], 1, like=node)

@@ -26,9 +26,14 @@ COLUMNS = "columns"  # The value varies along a tile's second axis.
 _VARIABLE = re.compile(r"\bv\d+\b")
 
 TYPES = {
-    torch.float16: ("fp16", "tl.float16"), torch.bfloat16: ("bf16", "tl.bfloat16"), torch.float32: ("fp32", "tl.float32"),
-    torch.int32: ("i32", "tl.int32"), torch.int64: ("i64", "tl.int64"), torch.bool: ("i1", "tl.int1"),
-}  # fmt: skip
+    torch.float16: ("fp16", "tl.float16"),
+    torch.bfloat16: ("bf16", "tl.bfloat16"),
+    torch.float32: ("fp32", "tl.float32"),
+    torch.float64: ("fp64", "tl.float64"),
+    torch.int32: ("i32", "tl.int32"),
+    torch.int64: ("i64", "tl.int64"),
+    torch.bool: ("i1", "tl.int1"),
+}
 
 
 @dataclass(frozen=True)
@@ -119,9 +124,7 @@ class Writer:
 
         They are masked and not clamped: many reads of the last row would queue at one slice of the L2 cache.
         """
-        return self._bounded(
-            self.let(f"{{}} + tl.arange(0, {count})[:, None]", start, tags=tags), tile or count, limit
-        )
+        return self._bounded(self.let(f"{{}} + tl.arange(0, {count})[:, None]", start, tags=tags), tile or count, limit)
 
     def columns(self, start: Index, count: int, limit: Index, *tags: str, tile: int | None = None) -> Term:
         """Positions across a tile."""
@@ -129,9 +132,7 @@ class Writer:
         return self._bounded(positions, tile or count, limit)
 
     def size(self, expr: Expr) -> Index:
-        if not isinstance(expr, int) and expr not in self._sizes:
-            self._sizes[expr] = self.given(f"size{len(self._sizes)}")
-        return self._sizes.get(expr, expr)
+        return expr if isinstance(expr, int) else self._sizes.setdefault(expr, self.given(f"size{len(self._sizes)}"))
 
     def pointer(self, buffer: Any, dtype: torch.dtype) -> str:
         return self._pointers.setdefault(buffer, (f"buffer{len(self._pointers)}", dtype))[0]
@@ -145,9 +146,7 @@ class Writer:
     def address(self, buffer: Any, dtype: torch.dtype, offset: Index) -> Term:
         return self.let(f"{self.pointer(buffer, dtype)} + {{}} + tl.zeros((1, 1), tl.int32)", offset)
 
-    def load(
-        self, buffer: Any, dtype: torch.dtype, offset: Index, guards: Iterable[Term], *tags: str
-    ) -> Term:
+    def load(self, buffer: Any, dtype: torch.dtype, offset: Index, guards: Iterable[Term], *tags: str) -> Term:
         """Zero outside of the bounds and guards."""
         address = self.address(buffer, dtype, offset)
         if mask := self.mask((*address.bounds, *guards)):
@@ -171,9 +170,7 @@ class Writer:
         name = self._matrices.setdefault(key, f"matrix{len(self._matrices)}")
         return self.let(f"{name}.load([{{}}, {{}}])", *corner, tags=[LOOP])
 
-    def store(
-        self, buffer: Any, dtype: torch.dtype, offset: Index, content: Term, guards: Iterable[Term]
-    ) -> None:
+    def store(self, buffer: Any, dtype: torch.dtype, offset: Index, content: Term, guards: Iterable[Term]) -> None:
         address = self.address(buffer, dtype, offset)
         mask = self.mask((*address.bounds, *guards))
         if mask:  # An axis of size 1 leaves the address or the content narrower than the tile.
@@ -197,13 +194,9 @@ class Writer:
         names = [name for name, _ in self._pointers.values()] + ["ahead", "ahead_bytes"]
         names += [term.name for term in self._sizes.values()]
         names += self._matrices.values()
-        source = (
-            f"{_IMPORTS}\n\n@triton.jit\ndef kernel({', '.join(names)}):\n{textwrap.indent(body, '    ')}\n"
-        )
+        source = f"{_IMPORTS}\n\n@triton.jit\ndef kernel({', '.join(names)}):\n{textwrap.indent(body, '    ')}\n"
         signature = (
-            [f"*{TYPES[dtype][0]}" for _, dtype in self._pointers.values()]
-            + ["*u8"]
-            + ["i32"] * (1 + len(self._sizes))
+            [f"*{TYPES[dtype][0]}" for _, dtype in self._pointers.values()] + ["*u8"] + ["i32"] * (1 + len(self._sizes))
         )
         signature += [kind for _, kind in self._matrices]
         matrices = tuple(matrix for matrix, _ in self._matrices)

@@ -54,7 +54,7 @@ def refusal(graph: Graph, node: Node) -> str | None:
             continue
         if not is_tensor(item):
             return "it takes a number that is no size"
-        if value(item).dtype not in TYPES:
+        if value(item).dtype not in TYPES or value(item).dtype == torch.float64:
             return f"no template computes in {dtype_name(value(item).dtype)}"
         shape = graph.shape(item)
         ranges = [(s, s, s) if isinstance(s, int) else size_range(s, graph.signature.dims) for s in shape]

@@ -52,9 +52,7 @@ class Tuner:
             for done, family in enumerate(sorted(open_families, key=lambda family: -len(family.tasks))):
                 if time.perf_counter() > self._target.deadline:
                     break
-                times = self._time(
-                    [self._step(choice | {family: tile}) for tile in options[family]], inputs, arrays
-                )
+                times = self._time([self._step(choice | {family: tile}) for tile in options[family]], inputs, arrays)
                 choice[family] = options[family][times.index(min(times))]
                 log.debug(
                     "%s x%d: %s",
@@ -71,10 +69,7 @@ class Tuner:
         lowering, gpu = self._lowering, self._lowering.gpu
         pairs = [(family, tile) for family, tiles in wanted.items() for tile in tiles]
         known = self._target.shared
-        keys = {
-            (family, tile): lowering.kernel(family, replace(tile, alone=False)).identity
-            for family, tile in pairs
-        }
+        keys = {(family, tile): lowering.kernel(family, replace(tile, alone=False)).identity for family, tile in pairs}
         new = [kernel for kernel in dict.fromkeys(keys.values()) if kernel not in known]
         with self._target.events.stage("compile kernels", len(new)) as advance:
             known.update(zip(new, compile_all(new, gpu.capability or 0, advance), strict=True))
@@ -85,20 +80,15 @@ class Tuner:
                 binary = replace(binary, shared_bytes=max(binary.shared_bytes, gpu.shared_bytes // 2 + 1024))
             results[family, tile] = binary
         self._binaries = {
-            pair: b
-            for pair, b in results.items()
-            if isinstance(b, Binary) and b.shared_bytes <= gpu.shared_bytes
+            pair: b for pair, b in results.items() if isinstance(b, Binary) and b.shared_bytes <= gpu.shared_bytes
         }
         usable = {
-            family: [tile for tile in tiles if (family, tile) in self._binaries]
-            for family, tiles in wanted.items()
+            family: [tile for tile in tiles if (family, tile) in self._binaries] for family, tiles in wanted.items()
         }
         for family, tiles in usable.items():
             if not tiles:
                 failure = results[family, wanted[family][0]]
-                reason = (
-                    failure if isinstance(failure, str) else "it needs more shared memory than the GPU has"
-                )
+                reason = failure if isinstance(failure, str) else "it needs more shared memory than the GPU has"
                 raise BuildError(f"The kernel for {where(family.tasks[0].node)} does not compile: {reason}")
         return usable
 
@@ -120,9 +110,7 @@ class Tuner:
                 device=device,
                 generator=generator,
             )
-            made.append(
-                (drawn if value(node).is_floating_point() else drawn.abs() * 100).to(value(node).dtype)
-            )
+            made.append((drawn if value(node).is_floating_point() else drawn.abs() * 100).to(value(node).dtype))
         return made
 
     def _time(self, steps: list[KernelStep], inputs: list[torch.Tensor], arrays: TorchArrays) -> list[float]:
@@ -136,9 +124,7 @@ class Tuner:
         indices, shuffler = list(range(len(graphs))), random.Random(0)
         for _ in range(_ATTEMPTS):
             # A graph's first launch uploads it. These launches also keep the GPU ahead of the host.
-            order = indices + [
-                index for _ in range(_REPLAYS) for index in shuffler.sample(indices, len(indices))
-            ]
+            order = indices + [index for _ in range(_REPLAYS) for index in shuffler.sample(indices, len(indices))]
             marks = [torch.cuda.Event(enable_timing=True) for _ in order]
             for index, mark in zip(order, marks, strict=True):
                 checked(driver.cuGraphLaunch(graphs[index].executable, arrays.stream()))

@@ -47,18 +47,10 @@ class Values(Indexer):
         if is_op(node, *VIEWS):
             return self.at(node.args[0], self.into(node, index), guards)
         if node.target in elementwise.ELEMENTWISE:
-            return self.compute(
-                node, lambda operand: self.at(operand, self.broadcast(index, operand), guards)
-            )
+            return self.compute(node, lambda operand: self.at(operand, self.broadcast(index, operand), guards))
         if node.target in FILLS:
             return self.number(FILLS[node.target], value(node).dtype)
-        rule = (
-            Values._norm
-            if is_op(node, *NORMS)
-            else Values._window
-            if is_window(node)
-            else _RULES[node.target]
-        )
+        rule = Values._norm if is_op(node, *NORMS) else Values._window if is_window(node) else _RULES[node.target]
         return rule(self, node, list(index), guards)
 
     def narrow(self, node: Node, index: Sequence[Index], guards: Guards = ()) -> Term:
@@ -76,9 +68,7 @@ class Values(Indexer):
         return self.convert(computed, torch.float32, value(node).dtype)
 
     def is_in_memory(self, node: Node) -> bool:
-        return is_weight(node) or (
-            node in self.schedule.stored and not (node is self.task.root and self.task.stores)
-        )
+        return is_weight(node) or (node in self.schedule.stored and not (node is self.task.root and self.task.stores))
 
     def through_views(self, node: Any, index: Sequence[Index]) -> tuple[Any, Sequence[Index]]:
         while is_op(node, *VIEWS) and not self.is_in_memory(node):
@@ -98,12 +88,8 @@ class Values(Indexer):
     def number(self, number: Any, dtype: torch.dtype) -> Term:
         dtype = working_type(dtype)
         if isinstance(number, Term):
-            return self.convert(
-                self.writer.let("{} + tl.zeros((1, 1), tl.int32)", number), torch.int32, dtype
-            )
-        literal = (
-            float(number) if dtype.is_floating_point else int(bool(number) if dtype == torch.bool else number)
-        )
+            return self.convert(self.writer.let("{} + tl.zeros((1, 1), tl.int32)", number), torch.int32, dtype)
+        literal = float(number) if dtype.is_floating_point else int(bool(number) if dtype == torch.bool else number)
         return self.writer.let(f"tl.full((1, 1), {{}}, {TYPES[dtype][1]})", literal)
 
     def compute(self, node: Any, fetch: Callable[[Node], Term]) -> Term:
@@ -147,9 +133,7 @@ class Values(Indexer):
         wide = working_type(dtype)
         return self.convert(self.convert(term, wide, dtype), dtype, wide)
 
-    def row_statistics(
-        self, norm: Any, index: Sequence[Index], guards: Guards = ()
-    ) -> tuple[Term | None, Term]:
+    def row_statistics(self, norm: Any, index: Sequence[Index], guards: Guards = ()) -> tuple[Term | None, Term]:
         """The mean, which an RMS norm lacks, and the reciprocal deviation of the row that `index` lies in."""
         let, source = self.writer.let, norm.args[0]
         sums, width = self.schedule.sums[source], self.graph.shape(norm)[-1]
@@ -159,21 +143,20 @@ class Values(Indexer):
 
         def average(offset: Index) -> Term:
             def load(slot: Index) -> Term:
-                return self.writer.load(sums.buffer, torch.float32, offset + slot, guards, DATA)
+                return self.writer.load(sums.buffer, sums.buffer.dtype, offset + slot, guards, DATA)
 
             if any(COLUMNS in term.tags for term in (offset, *guards) if isinstance(term, Term)):
-                return reduce(Term.__add__, map(load, range(sums.slots))) * (1 / width)  # type: ignore[arg-type]
+                return let("{} * {}", reduce(Term.__add__, map(load, range(sums.slots))), 1 / width)
             parts = load(self.writer.columns(0, power_of_two(sums.slots), sums.slots))
             total = let("tl.sum({}, 1)[:, None] * {}", parts, 1 / width)
             return replace(total, tags=total.tags - {COLUMNS})
 
-        epsilon, square = arguments(norm)["eps"], average(start + sums.slots)
-        if is_op(norm, aten.rms_norm.default):
-            return None, let(
-                "tl.rsqrt({} + {})", square, torch.finfo(torch.float32).eps if epsilon is None else epsilon
-            )
-        mean = average(start)
-        return mean, let("tl.rsqrt(tl.maximum({0} - {1} * {1}, 0.0) + {2})", square, mean, epsilon)
+        epsilon, spread, mean = arguments(norm)["eps"], average(start + sums.slots), None
+        if is_op(norm, aten.layer_norm.default):
+            spread = let("tl.maximum({0} - {1} * {1}, 0.0)", spread, average(start))
+            mean = self.convert(average(start), sums.buffer.dtype, torch.float32)
+        spread = self.convert(spread, sums.buffer.dtype, torch.float32)
+        return mean, let("tl.rsqrt({} + {})", spread, torch.finfo(torch.float32).eps if epsilon is None else epsilon)
 
     def sums_offset(self, sums: Sums, index: Sequence[Index]) -> Index:
         shape = self.graph.shape(sums.holder)
@@ -213,9 +196,7 @@ class Values(Indexer):
     def _window(self, node: Any, index: list[Index], guards: Guards) -> Term:
         """A pool or a depthwise convolution, unrolled."""
         given, let, dtype = arguments(node), self.writer.let, value(node).dtype
-        window = (
-            value(given["weight"]).shape[2:] if is_depthwise(node) else (list(given["kernel_size"]) * 2)[:2]
-        )
+        window = value(given["weight"]).shape[2:] if is_depthwise(node) else (list(given["kernel_size"]) * 2)[:2]
         terms = []
         for number, taps in enumerate(itertools.product(*map(range, window))):
             position, inside = self.tap(node, index, taps)
@@ -245,9 +226,7 @@ class Values(Indexer):
 
     def _embedding(self, node: Any, index: list[Index], guards: Guards) -> Term:
         table, ids = node.args[:2]
-        return self.at(
-            table, [self._position(ids, index[:-1], guards, self.graph.shape(table)[0]), index[-1]], guards
-        )
+        return self.at(table, [self._position(ids, index[:-1], guards, self.graph.shape(table)[0]), index[-1]], guards)
 
     def _gather(self, node: Any, index: list[Index], guards: Guards) -> Term:
         source, axis, positions = node.args
@@ -258,9 +237,7 @@ class Values(Indexer):
         source, indices = node.args
         front = len(index) - (value(source).ndim - len(indices))
         pairs = zip(indices, self.graph.shape(source), strict=False)
-        found = [
-            self._position(item, self.broadcast(index[:front], item), guards, size) for item, size in pairs
-        ]
+        found = [self._position(item, self.broadcast(index[:front], item), guards, size) for item, size in pairs]
         return self.at(source, [*found, *index[front:]], guards)
 
     def _cat(self, node: Any, index: list[Index], guards: Guards) -> Term:

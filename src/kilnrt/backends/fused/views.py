@@ -90,9 +90,7 @@ class Indexer:
             flat = flat * self.writer.size(key[position][1]) + key[position][0] if known is None else known  # type: ignore[assignment]
         return flat
 
-    def reshape(
-        self, index: Sequence[Index], old: Sequence[sizes.Expr], new: Sequence[sizes.Expr]
-    ) -> list[Index]:
+    def reshape(self, index: Sequence[Index], old: Sequence[sizes.Expr], new: Sequence[sizes.Expr]) -> list[Index]:
         result: list[Index] = [0] * len(new)
         for here, there in groups(old, new):
             flat = self.merge([index[axis] for axis in here], [old[axis] for axis in here])
@@ -102,10 +100,7 @@ class Indexer:
 
     def broadcast(self, index: Sequence[Index], operand: Node) -> list[Index]:
         shape = self.graph.shape(operand)
-        return [
-            0 if size == 1 else part
-            for size, part in zip(shape, index[len(index) - len(shape) :], strict=True)
-        ]
+        return [0 if size == 1 else part for size, part in zip(shape, index[len(index) - len(shape) :], strict=True)]
 
     def into(self, view: Any, index: Sequence[Index]) -> list[Index]:
         """From an index into a view to the same element of the view's input."""

@@ -26,9 +26,7 @@ def compile_kernel(
     (path := folder / "kernel.py").write_text(source)
     linecache.clearcache()  # Triton reads the function's source back through it.
     kernel = runpy.run_path(str(path))["kernel"]
-    aligned = {
-        (index,): [["tt.divisibility", 16]] for index, kind in enumerate(signature) if kind.startswith("*")
-    }
+    aligned = {(index,): [["tt.divisibility", 16]] for index, kind in enumerate(signature) if kind.startswith("*")}
     described = ASTSource(kernel, dict(zip(kernel.arg_names, signature, strict=True)), attrs=aligned)
     compiled = triton.compile(
         described,

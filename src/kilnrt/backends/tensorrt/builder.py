@@ -56,9 +56,7 @@ def build_plan(
         weights = region.graph.weights.memory
         config.progress_monitor = progress = monitor(trt, events)
         try:
-            plan = interruptible(
-                lambda: _serialize(trt, builder, net.raw, config), device, weights, progress.close
-            )
+            plan = interruptible(lambda: _serialize(trt, builder, net.raw, config), device, weights, progress.close)
         finally:
             progress.close()
     if plan is None:
@@ -113,15 +111,11 @@ def _new_builder(library: Library) -> Any:
 
 
 def _add_profile(builder: Any, config: Any, layout: EngineLayout, dims: Sequence[Dim]) -> None:
-    dynamic = [
-        b for b in layout.inputs + layout.carriers if not all(isinstance(size, int) for size in b.shape)
-    ]
+    dynamic = [b for b in layout.inputs + layout.carriers if not all(isinstance(size, int) for size in b.shape)]
     if dynamic:
         profile = builder.create_optimization_profile()
         for binding in dynamic:
-            profile.set_shape(
-                binding.name, *zip(*(size_range(size, dims) for size in binding.shape), strict=True)
-            )
+            profile.set_shape(binding.name, *zip(*(size_range(size, dims) for size in binding.shape), strict=True))
         config.add_optimization_profile(profile)
 
 

@@ -41,9 +41,7 @@ class Network:
 
     node: Node
 
-    def __init__(
-        self, library: Library, raw: Any, graph: Graph, options: TensorRTOptions, tf32: bool
-    ) -> None:
+    def __init__(self, library: Library, raw: Any, graph: Graph, options: TensorRTOptions, tf32: bool) -> None:
         self.library, self.trt, self.raw, self.graph, self.options = library, library.trt, raw, graph, options
         self.tf32 = tf32
         self.dims: Any = {}
@@ -73,9 +71,7 @@ class Network:
 
     def layer(self, kind: str, *arguments: Any, **settings: Any) -> Any:
         """Call `add_<kind>`, name the layer after the node, and set its attributes."""
-        layer = getattr(self.raw, f"add_{kind}")(
-            *(a.tensor if isinstance(a, Value) else a for a in arguments)
-        )
+        layer = getattr(self.raw, f"add_{kind}")(*(a.tensor if isinstance(a, Value) else a for a in arguments))
         if layer is None:
             raise self.library.failure(f"refused a {kind} layer")
         layer.name = f"{self.node.name}/{kind}_{self.raw.num_layers}"
@@ -104,9 +100,7 @@ class Network:
         return self.layer("constant", tuple(tensor.shape), self.weights(tensor, tensor.dtype)).get_output(0)
 
     def constant(self, data: Any, dtype: torch.dtype | None = None) -> Value:
-        if not isinstance(
-            data, torch.Tensor
-        ):  # Through the widest type, so that narrowing works as a cast does.
+        if not isinstance(data, torch.Tensor):  # Through the widest type, so that narrowing works as a cast does.
             data = torch.tensor(data, dtype=torch.float64 if isinstance(data, float) else None)
         return Value(self, dtype or data.dtype, constant=data.to(dtype or data.dtype))
 
@@ -162,9 +156,7 @@ class Network:
 
     def dynamic_size(self, x: Value, axis: int) -> Value:
         shape = self.shared(("shape", x), lambda: self.output(self.layer("shape", x), torch.int64))
-        return self.shared(
-            (x, axis), lambda: self.apply("gather", shape, self.constant(axis, torch.int32), 0)
-        )
+        return self.shared((x, axis), lambda: self.apply("gather", shape, self.constant(axis, torch.int32), 0))
 
     def vector(self, numbers: Sequence[Size]) -> Value:
         """Sizes as one shape tensor."""

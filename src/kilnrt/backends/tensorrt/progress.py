@@ -57,9 +57,7 @@ def monitor(trt: Any, events: Events) -> Any:
     return Monitor()
 
 
-def interruptible(
-    work: Callable[[], T], device: Device, reads: Any, cancel: Callable[[], None] = lambda: None
-) -> T:
+def interruptible(work: Callable[[], T], device: Device, reads: Any, cancel: Callable[[], None] = lambda: None) -> T:
     """Python handles Ctrl-C only on its main thread and between bytecodes, so the work gets another thread.
 
     `reads` is the spool that TensorRT copies from. Its pages are given back while that goes on.

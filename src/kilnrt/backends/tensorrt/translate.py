@@ -7,13 +7,13 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch.fx import Node, map_arg
+from torch.fx import Node
 
 from kilnrt.backends.tensorrt import registry
 from kilnrt.backends.tensorrt.network import Network
 from kilnrt.backends.tensorrt.value import Value
 from kilnrt.core.errors import BuildError, summary
-from kilnrt.ir.nodes import dtype_name, is_size, is_tensor, is_weight, op_name, value
+from kilnrt.ir.nodes import dtype_name, is_size, is_tensor, is_weight, op_name, substituted, value
 from kilnrt.ir.origins import where
 from kilnrt.ir.region import Region
 from kilnrt.runtime.engine import Binding, EngineLayout
@@ -35,9 +35,7 @@ class _Dims(dict[str, Value]):
         return self[name]
 
 
-def translate(
-    net: Network, region: Region, names: tuple[Sequence[str], Sequence[str]] | None
-) -> EngineLayout:
+def translate(net: Network, region: Region, names: tuple[Sequence[str], Sequence[str]] | None) -> EngineLayout:
     """`names` are those of the inputs and of the outputs, for an engine that other tools will run."""
     graph = region.graph
     input_names = names[0] if names else [f"input_{index}" for index in range(len(region.inputs))]
@@ -45,23 +43,18 @@ def translate(
 
     def bindings(nodes: list[Node], labels: Sequence[str]) -> tuple[Binding, ...]:
         return tuple(
-            Binding(label, dtype_name(value(n).dtype), graph.shape(n))
-            for n, label in zip(nodes, labels, strict=True)
+            Binding(label, dtype_name(value(n).dtype), graph.shape(n)) for n, label in zip(nodes, labels, strict=True)
         )
 
     inputs, outputs = bindings(region.inputs, input_names), bindings(region.outputs, output_names)
-    values: dict[Node, Any] = {
-        node: _add_input(net, b) for node, b in zip(region.inputs, inputs, strict=True)
-    }
+    values: dict[Node, Any] = {node: _add_input(net, b) for node, b in zip(region.inputs, inputs, strict=True)}
     net.dims = _Dims(net, list(zip(inputs, values.values(), strict=True)))
     for node in region.body:
         net.node = node
         try:
             values[node] = _convert(net, node, values)
         except Exception as error:
-            raise BuildError(
-                f"{op_name(node)} in {where(node)} could not be converted: {summary(error)}"
-            ) from error
+            raise BuildError(f"{op_name(node)} in {where(node)} could not be converted: {summary(error)}") from error
     for node, binding in zip(region.outputs, outputs, strict=True):
         net.node, result = node, values[node]
         if result.constant is not None or result.tensor.is_network_input or result.tensor.is_network_output:
@@ -86,7 +79,7 @@ def _convert(net: Network, node: Node, values: dict[Node, Any]) -> Any:
         return net.constant(net.graph.weights.host(str(node.target)))
     if is_size(node):
         return net.evaluate(node.args[0])
-    args, kwargs = map_arg((node.args, node.kwargs), values.__getitem__)
+    args, kwargs = substituted(node, values.__getitem__)
     found: Any = registry.find(node, net.library)
     result = args[0][args[1]] if node.target is operator.getitem else found.convert(net, *args, **kwargs)
     if not is_tensor(node):

@@ -46,9 +46,7 @@ def candidates(schedule: Schedule, task: Task, gpu: Gpu) -> list[Tile]:
         settings = [(64, 256, 4, 2), (32, 256, 4, 2), (16, 256, 4, 2), (64, 64, 4, 4)]
     else:
         settings = [(64, 64, 4, 2), (64, 32, 4, 3), (128, 32, 4, 3), (128, 128, 8, 2), (64, 128, 4, 2)]
-    tiles = (
-        Tile(rows, min(columns, keys, most), 0, warps, stages) for rows, columns, warps, stages in settings
-    )
+    tiles = (Tile(rows, min(columns, keys, most), 0, warps, stages) for rows, columns, warps, stages in settings)
     return list(dict.fromkeys(tiles))
 
 

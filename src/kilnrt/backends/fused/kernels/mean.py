@@ -25,9 +25,7 @@ mean = tl.sum(total, 0)[None, :] / {positions}
 
 def candidates(schedule: Schedule, task: Task, gpu: Gpu) -> list[Tile]:
     positions = usual_count(schedule.graph, schedule.graph.shape(task.node.all_input_nodes[0])[2:])
-    tiles = (
-        Tile(min(power_of_two(positions), 8192 // columns), columns, warps=8) for columns in (32, 8, 128)
-    )
+    tiles = (Tile(min(power_of_two(positions), 8192 // columns), columns, warps=8) for columns in (32, 8, 128))
     return list(dict.fromkeys(tiles))
 
 

@@ -66,7 +66,8 @@ class Product:
     def __init__(self, schedule: Schedule, task: Task) -> None:
         self.schedule, self.graph = schedule, schedule.graph
         self.node: Any = task.node
-        self.source, self.weight, self.bias = self.node.args[:3]
+        given = arguments(task.node)
+        self.source, self.weight, self.bias = given["input"], given["weight"], given["bias"]
         self.dtype, self.is_linear = value(self.weight).dtype, is_op(self.node, aten.linear.default)
         self.row_shape = list(self.graph.shape(self.node))
         self.width = self.row_shape.pop(-1 if self.is_linear else 1) // len(task.accumulators)
@@ -92,9 +93,7 @@ class Product:
 
         def matches(other: Iterable[int]) -> bool:
             shape = self.graph.shape(node)
-            return [axis for axis in order if shape[axis] != 1] == [
-                axis for axis in other if shape[axis] != 1
-            ]
+            return [axis for axis in order if shape[axis] != 1] == [axis for axis in other if shape[axis] != 1]
 
         while node not in self.schedule.stored:
             if is_op(node, aten.permute.default):
@@ -114,9 +113,7 @@ class Product:
 
     def weight_sums(self) -> Buffer:
         """What the product gives for a row of ones, and so what a row's mean adds to it."""
-        return self.schedule.constant(
-            (self.node, "sums"), torch.float32, lambda: self._folded_weights().float().sum(1)
-        )
+        return self.schedule.constant((self.node, "sums"), torch.float32, lambda: self._folded_weights().float().sum(1))
 
     def shifts(self) -> Buffer | None:
         norm_bias = self.norm and arguments(self.norm).get("bias")
@@ -126,11 +123,7 @@ class Product:
             shift = weight(self.bias).float().expand(len(value(self.weight))) if self.bias else 0
             return shift + (weight(self.weight).float() * weight(norm_bias)).sum(1) if norm_bias else shift  # type: ignore[return-value]
 
-        return (
-            self.schedule.constant((self.node, "shifts"), torch.float32, make)
-            if self.bias or norm_bias
-            else None
-        )
+        return self.schedule.constant((self.node, "shifts"), torch.float32, make) if self.bias or norm_bias else None
 
     def _folded_weights(self) -> torch.Tensor:
         weight = self.schedule.weight(self.weight)
@@ -187,9 +180,7 @@ class _Generator:
         template = _TEMPLATE if tile.splits == 1 else _SPLIT_TEMPLATE
         fields |= {} if tile.splits == 1 else self._reduction()
         blocks = product([self.down, self.across, tile.splits])
-        return replace(
-            writer.finish(template, blocks, tile.warps, tile.stages, **fields), registers=tile.registers
-        )
+        return replace(writer.finish(template, blocks, tile.warps, tile.stages, **fields), registers=tile.registers)
 
     def _dots(self) -> list[str]:
         tile, shape, writer = self.tile, self.product, self.writer
@@ -209,9 +200,7 @@ class _Generator:
             top = self.first_column + first
             if tile.bulk:
                 size = len(value(shape.weight)), shape.padded_depth
-                right = writer.load_tile(
-                    weights, dtype, size, (top + half * shape.width, start), (width, tile.depth)
-                )
+                right = writer.load_tile(weights, dtype, size, (top + half * shape.width, start), (width, tile.depth))
             else:
                 row = writer.rows(top, width, shape.width, tile=tile.columns) + half * shape.width
                 along = writer.columns(start, tile.depth, shape.padded_depth, tile=reach)
@@ -229,13 +218,9 @@ class _Generator:
             return values.narrow(node.args[0] if shape.norm else node, index, along.bounds)
         if not shape.channels_inner:
             channel, *taps = values.split(along, [shape.channels, *shape.window])
-        elif (
-            shape.channels % depth == 0
-        ):  # A step stays within one tap, which saves a division for each element.
+        elif shape.channels % depth == 0:  # A step stays within one tap, which saves a division for each element.
             *taps, part = values.split(step, [*shape.window, shape.channels // depth])
-            channel = writer.columns(
-                part * depth, depth, depth
-            )  # As a multiple, which lets Triton load vectors.
+            channel = writer.columns(part * depth, depth, depth)  # As a multiple, which lets Triton load vectors.
         else:
             *taps, channel = values.split(along, [*shape.window, shape.channels])
         position, inside = values.tap(shape.node, [index[0], 0, *index[1:]], taps)
@@ -256,24 +241,20 @@ class _Generator:
         for half, node in enumerate(task.accumulators):
             result, place = writer.given(f"sum{half}_{first}", LATE, DATA), column + half * shape.width
             if shape.norm:
-                mean, scale = values.row_statistics(
-                    shape.norm, values.through_views(shape.source, [*index[:-1], 0])[1]
-                )
-                result = (
-                    result - mean * writer.load(shape.weight_sums(), torch.float32, place, ())
-                    if mean
-                    else result
-                )
+                mean, scale = values.row_statistics(shape.norm, values.through_views(shape.source, [*index[:-1], 0])[1])
+                result = result - mean * writer.load(shape.weight_sums(), torch.float32, place, ()) if mean else result
                 result = result * scale
             shifts = shape.shifts()
             known[node] = result + writer.load(shifts, torch.float32, place, ()) if shifts else result
+
+        def fetch(operand: Node) -> Term:
+            return known.get(operand) or values.at(operand, values.broadcast(index, operand))
+
         for node in task.chain:
             if is_op(node, *VIEWS):
                 known[node], index = known[node.all_input_nodes[0]], values.out_of(node, index)
             else:
-                known[node] = values.compute(
-                    node, lambda n, at=index: known.get(n) or values.at(n, values.broadcast(at, n))
-                )  # type: ignore[misc]
+                known[node] = values.compute(node, fetch)
         write(values, known[task.root], index, row, column, self.first_column + first, width)
 
     def _reduction(self) -> dict[str, Any]:
@@ -286,17 +267,13 @@ class _Generator:
         counters = writer.pointer(self.product.schedule.counters, torch.int32)
         spill, gather, offset = [], [], 0
         for name, _, _, width in self.accumulators:
-            within = (
-                f"{offset} + tl.arange(0, {tile.rows})[:, None] * {width} + tl.arange(0, {width})[None, :]"
-            )
+            within = f"{offset} + tl.arange(0, {tile.rows})[:, None] * {width} + tl.arange(0, {width})[None, :]"
             spill.append(f"tl.store({parts} + tl.program_id(0) * {size} + {within}, {name})")
             places = (
                 f"{parts} + ({self.number} * {tile.splits} + {split}) * {size} + {within}"
                 for split in range(tile.splits)
             )
-            gather.append(
-                f"{name} = " + " + ".join(f'tl.load({place}, cache_modifier=".cg")' for place in places)
-            )
+            gather.append(f"{name} = " + " + ".join(f'tl.load({place}, cache_modifier=".cg")' for place in places))
             offset += tile.rows * width
         return {
             "spill": "\n".join(spill),

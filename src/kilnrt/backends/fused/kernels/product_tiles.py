@@ -60,10 +60,7 @@ def candidates(schedule: Schedule, task: Task, gpu: Gpu) -> list[Tile]:
         and narrowest <= pieces(columns)[-1][1]
         and columns <= max(power_of_two(product.width), narrowest)
         and rows * columns * halves * item <= 128 * 256 * 2
-        and (
-            splits == 1
-            or (product.depth >= 128 * splits and blocks(rows, columns, splits) <= 2 * gpu.processors)
-        )
+        and (splits == 1 or (product.depth >= 128 * splits and blocks(rows, columns, splits) <= 2 * gpu.processors))
     ]
     ranked = sorted(shapes, key=cost)
     # The model knows least about splitting, so both kinds are always timed.
@@ -84,16 +81,10 @@ def _pipelines(
     def pipelined(deepest: int, together: int, warps: int, bulk: bool, registers: int | None = None) -> Tile:
         """As many stages as let `together` blocks share a multiprocessor."""
         room = gpu.shared_bytes // together - _RESERVED_BYTES
-        steps = [
-            step for step in (256, 128, 64, 32, 16) if step <= max(min(deepest, room // 3 // step_bytes), 16)
-        ]
-        even = (
-            step for step in steps if part % step == 0 and step >= min(steps[0], 32 if part < 128 else 64)
-        )
+        steps = [step for step in (256, 128, 64, 32, 16) if step <= max(min(deepest, room // 3 // step_bytes), 16)]
+        even = (step for step in steps if part % step == 0 and step >= min(steps[0], 32 if part < 128 else 64))
         depth = next(even, min(steps[0], power_of_two(max(part, 16)), 64))
-        stages = min(
-            room // (step_bytes * depth), ceil_div(part, depth) + 1, 8 if blocks <= gpu.processors else 4
-        )
+        stages = min(room // (step_bytes * depth), ceil_div(part, depth) + 1, 8 if blocks <= gpu.processors else 4)
         return Tile(rows, columns, depth, warps, max(stages, 2), splits, registers, bulk and has_engine)
 
     plain = bool(product.plain_input())

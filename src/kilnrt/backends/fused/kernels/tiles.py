@@ -5,8 +5,6 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-import torch
-
 from kilnrt.backends.fused.source import LATE, Index, Term
 from kilnrt.backends.fused.values import Values, working_type
 from kilnrt.ir.nodes import value
@@ -61,7 +59,7 @@ def write(
     if (sums := task.sums) is None:
         return
     # The sums are of the rounded values, since those are what the norm will read.
-    kept = values.convert(narrow, dtype, torch.float32)
+    kept = values.convert(narrow, dtype, sums.buffer.dtype)
     kept = writer.let(f"{{}} + tl.zeros((1, {width}), tl.float32)", kept)
     if mask := writer.mask(columns.bounds):
         kept = writer.let("tl.where({}, {}, 0.0)", mask, kept)
@@ -70,7 +68,5 @@ def write(
     slot = writer.columns(start // sums.group, count, sums.slots, LATE, tile=sums.slots + 1)
     offset = values.sums_offset(sums, index) + slot
     for position, template in enumerate(("{0}", "{0} * {0}")):
-        total = writer.let(
-            f"tl.where(tl.arange(0, {count})[None, :] == 0, tl.sum({template}, 1)[:, None], 0.0)", kept
-        )
-        writer.store(sums.buffer, torch.float32, offset + position * sums.slots, total, rows.bounds)
+        total = writer.let(f"tl.where(tl.arange(0, {count})[None, :] == 0, tl.sum({template}, 1)[:, None], 0.0)", kept)
+        writer.store(sums.buffer, sums.buffer.dtype, offset + position * sums.slots, total, rows.bounds)

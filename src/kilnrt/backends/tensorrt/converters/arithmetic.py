@@ -97,11 +97,9 @@ def power(net: Network, base: Operand, exponent: Operand) -> Value:
 @converter(aten.clamp.default, aten.clamp.Tensor, aten.hardtanh.default)
 def clamp(net: Network, x: Value, low: Operand | None, high: Operand | None) -> Value:
     x = x.to(net.dtype)
-    if x.dtype.is_floating_point and all(
-        isinstance(b, int | float) and math.isfinite(b) for b in (low, high)
-    ):
-        if low <= high:  # type: ignore[operator]
-            return net.activation(x, "CLIP", alpha=low, beta=high)  # type: ignore[arg-type]
+    numbers = isinstance(low, int | float) and isinstance(high, int | float)
+    if x.dtype.is_floating_point and numbers and -math.inf < low <= high < math.inf:  # type: ignore[operator]
+        return net.activation(x, "CLIP", alpha=low, beta=high)  # type: ignore[arg-type]
     x = x if low is None else _binary("MAX", net, x, low)
     return x if high is None else _binary("MIN", net, x, high)
 

@@ -105,9 +105,7 @@ def _pool(
 def _even_windows(node: Node) -> str | None:
     wanted: Any = node.args[1]
     pairs = zip(value(node.args[0]).shape[-len(wanted) :], wanted, strict=True)
-    even = all(size == 1 for size in wanted) or all(
-        type(a) is type(b) is int and a % b == 0 for a, b in pairs
-    )
+    even = all(size == 1 for size in wanted) or all(type(a) is type(b) is int and a % b == 0 for a, b in pairs)
     return None if even else "its windows differ in size"
 
 
@@ -127,9 +125,7 @@ def _adaptive_average(net: Network, x: Value, wanted: list[int]) -> Value:
 
 for _rank in (1, 2, 3):
     converter(getattr(aten, f"max_pool{_rank}d").default, check=_plain_window)(partial(_pool, "MAX", _rank))
-    converter(getattr(aten, f"avg_pool{_rank}d").default, check=_plain_window)(
-        partial(_pool, "AVERAGE", _rank)
-    )
+    converter(getattr(aten, f"avg_pool{_rank}d").default, check=_plain_window)(partial(_pool, "AVERAGE", _rank))
     converter(getattr(aten, f"adaptive_avg_pool{_rank}d").default, check=_even_windows)(_adaptive_average)
 
 

@@ -35,9 +35,7 @@ def gather(net: Network, x: Value, axis: int, indices: Value, sparse_grad: bool 
 
 
 def _by_position(node: Node) -> str | None:
-    masks = any(
-        value(index).dtype in (torch.bool, torch.uint8) for index in node.args[1] if index is not None
-    )  # type: ignore[union-attr]
+    masks = any(value(index).dtype in (torch.bool, torch.uint8) for index in node.args[1] if index is not None)  # type: ignore[union-attr]
     return "a mask as an index gives a size that depends on data" if masks else None
 
 
@@ -54,5 +52,5 @@ def index(net: Network, x: Value, indices: Sequence[Value | None]) -> Value:
         x, first = net.permute(x, axes + [axis for axis in range(x.ndim) if axis not in axes]), 0
     if len(axes) > 1:
         shape, last = x.shape, first + len(axes)
-        x = net.reshape(x, [*shape[:first], math.prod(shape[first:last]), *shape[last:]])  # type: ignore[arg-type]
+        x = net.reshape(x, [*shape[:first], math.prod(shape[first:last]), *shape[last:]])
     return net.apply("gather", x, flat, first)

@@ -43,9 +43,7 @@ def _along(x: Value, axis: int, special: Size, other: int) -> list[Size]:
 def slice_(net: Network, x: Value, axis: int, start: Size | None, end: Any, step: Size) -> Value:
     first: Size = 0 if start is None else start
     if isinstance(first, Value):
-        first = net.binary(
-            "MAX", first + net.binary("MAX", net.binary("MIN", first * -1, 1), 0) * x.size(axis), 0
-        )
+        first = net.binary("MAX", first + net.binary("MAX", net.binary("MIN", first * -1, 1), 0) * x.size(axis), 0)
     elif first < 0:
         size = x.size(axis)
         first = max(size + first, 0) if isinstance(size, int) else net.binary("MAX", size + first, 0)

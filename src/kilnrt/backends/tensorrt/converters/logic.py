@@ -45,9 +45,7 @@ def _logical(name: str, net: Network, a: Operand, b: Operand) -> Value:
 
 for _name in ("and", "or", "xor"):
     _ops = getattr(aten, f"logical_{_name}").default, getattr(aten, f"bitwise_{_name}").Tensor
-    converter(*_ops, getattr(aten, f"__{_name}__").Tensor, check=_booleans_only)(
-        partial(_logical, _name.upper())
-    )
+    converter(*_ops, getattr(aten, f"__{_name}__").Tensor, check=_booleans_only)(partial(_logical, _name.upper()))
 
 
 @converter(aten.logical_not.default, aten.bitwise_not.default, check=_booleans_only)

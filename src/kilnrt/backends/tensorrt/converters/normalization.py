@@ -26,9 +26,7 @@ def _standardized(net: Network, x: Value, axes: Sequence[int], epsilon: float, c
     return wide / net.unary("SQRT", net.reduce("AVG", wide * wide, axes, True) + epsilon)
 
 
-def _layer_norm(
-    kind: str, net: Network, x: Value, shape: Any, gain: Any, bias: Any, epsilon: float, *_: Any
-) -> Value:
+def _layer_norm(kind: str, net: Network, x: Value, shape: Any, gain: Any, bias: Any, epsilon: float, *_: Any) -> Value:
     axes = range(-len(shape), 0)
     if not all(isinstance(size, int) for size in shape):
         return _affine(_standardized(net, x, axes, epsilon), gain, bias)
@@ -44,9 +42,7 @@ converter(aten.layer_norm.default, since={"tensorrt": (10, 15)})(partial(_layer_
 @converter(aten.rms_norm.default)
 def rms_norm(net: Network, x: Value, shape: Any, gain: Value | None, epsilon: float | None) -> Value:
     epsilon = torch.finfo(torch.float32).eps if epsilon is None else epsilon
-    return _affine(
-        _standardized(net, x, range(-len(shape), 0), epsilon, centre=False).to(x.dtype), gain, None
-    )
+    return _affine(_standardized(net, x, range(-len(shape), 0), epsilon, centre=False).to(x.dtype), gain, None)
 
 
 @converter(aten.group_norm.default)

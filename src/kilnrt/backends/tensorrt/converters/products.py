@@ -52,7 +52,7 @@ def attention(
     net: Network, query: Value, key: Value, values: Value, mask: Value | None, _: float, causal: bool,
     scale: float | None = None, enable_gqa: bool = False,
 ) -> Value:  # fmt: skip
-    """Spelled out in the form that TensorRT fuses. Its attention layer measured no faster, and can crash the builder."""
+    """Spelled out, which TensorRT fuses. Its attention layer is no faster, and can crash the builder."""
     if enable_gqa:
         key, values = (_repeat_heads(net, x, query.static_shape[-3]) for x in (key, values))
     scores = net.matmul(_scaled(query, scale), key, transpose_b=True)

@@ -33,12 +33,8 @@ def _reduce(name: str, net: Network, x: Value, axes: Axes = None, keepdim: bool 
 converter(aten.sum.default, aten.sum.dim_IntList)(partial(_reduce, "SUM"))
 converter(aten.mean.default, aten.mean.dim)(partial(_reduce, "AVG"))
 converter(aten.prod.default, aten.prod.dim_int)(partial(_reduce, "PROD"))
-converter(aten.amax.default, aten.max.default, aten.any.default, aten.any.dim, aten.any.dims)(
-    partial(_reduce, "MAX")
-)
-converter(aten.amin.default, aten.min.default, aten.all.default, aten.all.dim, aten.all.dims)(
-    partial(_reduce, "MIN")
-)
+converter(aten.amax.default, aten.max.default, aten.any.default, aten.any.dim, aten.any.dims)(partial(_reduce, "MAX"))
+converter(aten.amin.default, aten.min.default, aten.all.default, aten.all.dim, aten.all.dims)(partial(_reduce, "MIN"))
 
 
 def _extreme(name: str, net: Network, x: Value, axis: int, keepdim: bool) -> tuple[Value, Value]:
@@ -69,9 +65,7 @@ def cumsum(net: Network, x: Value, axis: int, **_: Any) -> Value:
 
 
 @converter(aten.var.correction, check=has_axis)
-def variance(
-    net: Network, x: Value, axes: Axes, correction: float | None = None, keepdim: bool = False
-) -> Value:
+def variance(net: Network, x: Value, axes: Axes, correction: float | None = None, keepdim: bool = False) -> Value:
     x, axes = _accumulator(net, x), _axes(x, axes)
     centred = x - net.reduce("AVG", x, axes, True)
     count: Any = 1
