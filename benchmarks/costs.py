@@ -55,11 +55,7 @@ def main():
     fast = kilnrt.compile(
         model, inputs, precision=arguments.precision, backends=arguments.backends, on_event=note_peak, cache=False
     )
-    figures |= {
-        "compile_s": time.perf_counter() - start,
-        "peak_mib": peak_mib(),
-        "stages_s": fast.report.seconds,
-    }
+    figures |= {"compile_s": time.perf_counter() - start, "peak_mib": peak_mib(), "stages_s": fast.report.seconds}
 
     (graph,) = fast._executor.replayers[0].graphs.values()
     calls = {"call": lambda: fast(**inputs), "replay": lambda: driver.cuGraphLaunch(graph.executable, 0)}

@@ -30,9 +30,9 @@ def serve(connection, model_name, batch, runner):
     try:
         model, draw = create(model_name, "cuda")
         inputs = [draw(batch) for _ in range(4)]
-        with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
-            with FlopCounterMode(display=False) as counter, sdpa_kernel(SDPBackend.MATH):
-                truth = model(inputs[1])
+        exact = torch.backends.cudnn.flags(enabled=True, allow_tf32=False)
+        with exact, FlopCounterMode(display=False) as counter, sdpa_kernel(SDPBackend.MATH):
+            truth = model(inputs[1])
         inputs = [x.half() if x.is_floating_point() else x for x in inputs]
         start = time.perf_counter()
         call = RUNNERS[runner](model.half(), inputs[0])

@@ -6,15 +6,7 @@ from torch import nn
 
 LENGTH = 128
 # The seven rows that kilnrt is measured on first, as (model, batch).
-MAIN_ROWS = [
-    ("resnet50", 1),
-    ("bert", 1),
-    ("gpt2", 1),
-    ("vit", 1),
-    ("resnet50", 32),
-    ("bert", 32),
-    ("vit", 32),
-]
+MAIN_ROWS = [("resnet50", 1), ("bert", 1), ("gpt2", 1), ("vit", 1), ("resnet50", 32), ("bert", 32), ("vit", 32)]
 # Architectures that no kernel was tuned on.
 FURTHER_ROWS = [("llama", 1), ("t5", 1), ("minilm", 1), ("mobilenet", 1), ("convnext", 1)]
 
@@ -42,12 +34,7 @@ _SMOLLM2_135M = {
     "vocab_size": 49152, "hidden_size": 576, "intermediate_size": 1536, "num_hidden_layers": 30,
     "num_attention_heads": 9, "num_key_value_heads": 3,
 }  # fmt: skip
-_MINILM_L6 = {
-    "hidden_size": 384,
-    "intermediate_size": 1536,
-    "num_hidden_layers": 6,
-    "num_attention_heads": 12,
-}
+_MINILM_L6 = {"hidden_size": 384, "intermediate_size": 1536, "num_hidden_layers": 6, "num_attention_heads": 12}
 MODELS = {
     "resnet50": lambda: _vision(transformers.ResNetForImageClassification(transformers.ResNetConfig(num_labels=1000))),
     "bert": lambda: _text(transformers.BertModel(transformers.BertConfig())),

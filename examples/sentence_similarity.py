@@ -9,7 +9,7 @@ import kilnrt
 
 NAME = "sentence-transformers/all-MiniLM-L6-v2"
 QUESTION = "How is pottery made hard?"
-ANSWERS = ["The train leaves at noon.", "Clay is fired in a kiln.", "Glaze gives a pot its colour."]
+ANSWERS = ["The train leaves at noon.", "Clay is fired in a kiln.", "Cats sleep for most of the day."]
 
 model = transformers.AutoModel.from_pretrained(NAME, dtype=torch.float32).eval()
 tokenizer = transformers.AutoTokenizer.from_pretrained(NAME)

@@ -72,7 +72,9 @@ def convolutions(draw):
     def function(stem, a, b, c, skip, head, x):
         x = F.max_pool2d(stem(x).relu(), 3, 2, 1)
         x = (c(b(a(x).relu()).relu()) + skip(x)).relu()
-        return head(F.adaptive_avg_pool2d(x, 1).flatten(1)), F.avg_pool2d(x, 3, 1, 1)
+        return head(F.adaptive_avg_pool2d(x, 1).flatten(1)), F.avg_pool2d(x, 3, 1, 1) + F.max_pool2d(
+            -x, 2, ceil_mode=True
+        )[..., -1:, -1:]
 
     layers = {
         "stem": nn.Conv2d(3, narrow, 5, 2, 2), "a": nn.Conv2d(narrow, wide, (3, 1), padding=(2, 0), dilation=2),
@@ -145,8 +147,7 @@ def gpt2(draw):
 
 def llama(draw):
     return _text(
-        transformers.LlamaModel(transformers.LlamaConfig(**_SMALL, num_key_value_heads=2, use_cache=False)),
-        draw,
+        transformers.LlamaModel(transformers.LlamaConfig(**_SMALL, num_key_value_heads=2, use_cache=False)), draw
     )
 
 

@@ -46,8 +46,7 @@ class InterpretedStep:
             output.fill_(255)
         counts = [evaluate(count, named) for count in layout.temporaries]
         offsets, total = place(
-            counts,
-            [[b - len(buffers) for b in launch.buffers if b >= len(buffers)] for launch in layout.launches],
+            counts, [[b - len(buffers) for b in launch.buffers if b >= len(buffers)] for launch in layout.launches]
         )
         arena = torch.full([total], 255, dtype=torch.uint8)
         buffers += [arena[offset : offset + count] for offset, count in zip(offsets, counts, strict=True)]

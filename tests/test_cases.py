@@ -10,16 +10,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from support import (
-    CustomInTheMiddle,
-    Function,
-    assert_close,
-    backends_of,
-    compile_on,
-    mlp,
-    shift,
-    trained_like,
-)
+from support import CustomInTheMiddle, Function, assert_close, backends_of, compile_on, mlp, shift, trained_like
 from torch import nn
 
 import kilnrt
@@ -267,13 +258,7 @@ class Flexible(nn.Module):
     def forward(self, batch, table, mode, double=False, bias=None, label="none"):
         y = batch.x * batch.scale + (table["a"] if mode is Mode.ADD else -table["a"]) * table["n"][1]
         y = y * 2 if double else y
-        return {
-            "batch": Batch(y, 0.5),
-            "pair": Pair(y + 1, None),
-            "top": y.max(1),
-            "rows": y.shape[0],
-            "tag": label,
-        }
+        return {"batch": Batch(y, 0.5), "pair": Pair(y + 1, None), "top": y.max(1), "rows": y.shape[0], "tag": label}
 
 
 class TestArguments:
@@ -290,12 +275,7 @@ class TestArguments:
         by_name = fast(double=True, mode=Mode.ADD, table=dict(reversed(table.items())), batch=arguments[0], bias=None)
         for found in (fast(*arguments, True), by_name):
             assert list(map(type, found.values())) == list(map(type, wanted.values()))
-            assert (found["rows"], found["tag"], found["pair"].right, found["batch"].scale) == (
-                3,
-                "none",
-                None,
-                0.5,
-            )
+            assert (found["rows"], found["tag"], found["pair"].right, found["batch"].scale) == (3, "none", None, 0.5)
             assert_close(
                 [found["batch"].x, found["pair"].left, *found["top"]],
                 [wanted["batch"].x, wanted["pair"].left, *wanted["top"]],
@@ -328,12 +308,7 @@ class TestArguments:
         with torch.inference_mode():
             fast = compile_on(device, model, [Input((BATCH, 16))], backends=["eager"])
         wanted = model(x := rows(3, device))
-        for context in (
-            torch.enable_grad,
-            torch.inference_mode,
-            lambda: torch.autocast(device),
-            torch.enable_grad,
-        ):
+        for context in (torch.enable_grad, torch.inference_mode, lambda: torch.autocast(device), torch.enable_grad):
             with context():
                 found = fast(x.clone().requires_grad_())
             assert_close(found, wanted)

@@ -42,10 +42,7 @@ def test_build_inspect_run_and_bench(kilnrt):
     assert "[input[0]=1..8, 16]" in kilnrt("inspect", "my modèle.kiln")[1]
 
     np.save("x.npy", x := np.random.RandomState(0).randn(3, 16).astype("float32"))
-    assert as_json(kilnrt, "run", "my modèle.kiln", "-i", "x.npy", "-o", "y.npz")["results"][0]["shape"] == [
-        3,
-        16,
-    ]
+    assert as_json(kilnrt, "run", "my modèle.kiln", "-i", "x.npy", "-o", "y.npz")["results"][0]["shape"] == [3, 16]
     torch.manual_seed(0)
     np.testing.assert_allclose(np.load("y.npz")["result"], mlp()(torch.from_numpy(x)), atol=1e-4)
 

@@ -57,10 +57,10 @@ def test_settings_reach_a_real_builder():
     config = trt.Builder(library.logger).create_builder_config()
     options = kilnrt.TensorRTOptions(workspace=1 << 24, optimization_level=1)
     configure(config, library, options, Device("dla:0", allow_gpu_fallback=True), tf32=False)
-    assert (
-        config.get_memory_pool_limit(trt.MemoryPoolType.WORKSPACE),
-        config.builder_optimization_level,
-    ) == (1 << 24, 1)
+    assert (config.get_memory_pool_limit(trt.MemoryPoolType.WORKSPACE), config.builder_optimization_level) == (
+        1 << 24,
+        1,
+    )
     assert config.default_device_type == trt.DeviceType.DLA  # The builder keeps no core number where it has no cores.
     assert config.get_flag(trt.BuilderFlag.GPU_FALLBACK) and not config.get_flag(trt.BuilderFlag.TF32)
 

@@ -6,16 +6,7 @@ import zipfile
 
 import pytest
 import torch
-from support import (
-    CustomInTheMiddle,
-    Function,
-    assert_close,
-    backends_of,
-    compile_on,
-    mlp,
-    python,
-    trained_like,
-)
+from support import CustomInTheMiddle, Function, assert_close, backends_of, compile_on, mlp, python, trained_like
 from torch import nn
 
 import kilnrt
@@ -70,10 +61,7 @@ def test_a_custom_op_runs_between_two_engines_and_again_in_a_new_process(device,
     assert_close(fast(x), model(x))
     regions = ["tensorrt", "eager", "tensorrt"] if device == "cuda" else ["eager"]
     assert backends_of(fast.report) == regions
-    assert reload_in_a_new_process(fast, model, [torch.randn_like(x)], tmp_path, device) == [
-        *regions,
-        "restored",
-    ]
+    assert reload_in_a_new_process(fast, model, [torch.randn_like(x)], tmp_path, device) == [*regions, "restored"]
 
 
 def test_dynamic_shapes_with_an_op_forced_to_pytorch(device, tmp_path):

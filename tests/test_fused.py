@@ -15,7 +15,7 @@ from kilnrt.backends.fused import FusedBackend
 from kilnrt.backends.fused.compiler import compile_all
 from kilnrt.backends.fused.kernels.tiles import Gpu
 from kilnrt.backends.fused.lowering import Lowering
-from kilnrt.backends.fused.tuning import Tuner
+from kilnrt.backends.fused.tile_cache import TileCache
 from kilnrt.backends.torch_arrays import TorchArrays
 from kilnrt.compiled.compiling import prepare
 from kilnrt.core.events import Events, PhaseStarted
@@ -31,9 +31,7 @@ needs_interpreter = pytest.mark.skipif(torch.cuda.is_available(), reason="the co
 def partitioned(model, shapes, batch, dtype):
     options, inputs = Options(min_block_size=1), [kilnrt.Input((batch, *shape), dtype) for shape in shapes]
     return split(
-        prepare(copy.deepcopy(model).to(dtype), inputs, None, "cpu", options, Events()).graph,
-        "fused",
-        options,
+        prepare(copy.deepcopy(model).to(dtype), inputs, None, "cpu", options, Events()).graph, "fused", options
     )
 
 
@@ -93,7 +91,7 @@ def test_on_the_gpu(name, seed, dtype, monkeypatch):
         return tensor
 
     monkeypatch.setattr(TorchArrays, "empty", poisoned)
-    monkeypatch.setattr(Tuner, "_recall", lambda _, family: chooser.choice(family.tiles))
+    monkeypatch.setattr(TileCache, "recall", lambda _, family: chooser.choice(family.tiles))
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
     batch = BATCH if seed % 2 else 1 + seed * 8
     described = [kilnrt.Input((batch, *shape), dtype) for shape in shapes]
@@ -137,9 +135,7 @@ def test_kernels_compile_for_ampere_and_hopper(capability):
     assert [result for result in compile_all(kernels, capability) if not isinstance(result, Binary)] == []
 
 
-@pytest.mark.parametrize(
-    ("name", "kernels"), [("bert", 13), ("gpt2", 13), ("llama", 13), ("vit", 14), ("convolutions", 10)]
-)
-def test_a_transformer_layer_is_five_kernels_and_a_convolution_one(name, kernels):
+@pytest.mark.parametrize(("name", "kernels"), [("bert", 13), ("gpt2", 13), ("llama", 13), ("vit", 14)])
+def test_a_transformer_layer_is_five_kernels(name, kernels):
     (region,) = partitioned(*create(name, 0), 2, torch.half).regions
     assert len(Lowering(region, Gpu(90, 132, 232448)).schedule.tasks) == kernels

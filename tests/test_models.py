@@ -10,7 +10,7 @@ from support import backends_of, compile_on, relative_error
 
 import kilnrt
 from kilnrt import Dim, Input
-from kilnrt.backends.fused.tuning import Tuner
+from kilnrt.backends.fused.tile_cache import TileCache
 
 BATCH, LENGTH = Dim("batch", min=1, opt=4, max=16), Dim("length", min=1, opt=128, max=384)
 PRETRAINED = {
@@ -46,7 +46,7 @@ def test_pretrained_weights_become_one_engine(name, dynamic):
 @each_kind_of_shape
 @each_backend
 def test_one_region_matches_the_source(name, dynamic, backend, monkeypatch):
-    monkeypatch.setattr(Tuner, "_recall", lambda _, family: family.tiles[0])  # Tuning changes no answers.
+    monkeypatch.setattr(TileCache, "recall", lambda _, family: family.tiles[0])  # Tuning changes no answers.
     model = create(name, "cuda")[0].model
     fast = compile_on(
         "cuda", model, inputs_of(name, *((BATCH, LENGTH) if dynamic else (4, 128))), precision="fp16", backends=backend

@@ -65,12 +65,7 @@ def test_batch_norm_folds_and_keeps_both_origins(layer, norm, shape):
 
 def test_batch_norm_does_not_fold_into_a_result_that_is_used_elsewhere():
     model = Function(lambda conv, norm, x: norm(y := conv(x)) + y, conv=nn.Conv2d(4, 4, 1), norm=nn.BatchNorm2d(4))
-    assert ops(optimised(trained_like(model), torch.randn(2, 4, 3, 3))) == [
-        "convolution",
-        "mul",
-        "add",
-        "add",
-    ]
+    assert ops(optimised(trained_like(model), torch.randn(2, 4, 3, 3))) == ["convolution", "mul", "add", "add"]
 
 
 def test_sibling_projections_merge():
@@ -126,6 +121,15 @@ def test_a_precision_halves_the_weights_and_keeps_the_types_at_the_border(precis
     graph = optimised(mlp(), torch.randn(2, 16), precision=precision)
     assert {graph.weights.evaluate(name).dtype for name in weights(graph)} == {dtype}
     assert [value(node).dtype for node in graph.calls()] == [dtype] * 4 + [torch.float32]
+
+
+def test_a_weight_expanded_to_a_dynamic_batch_does_not_widen_what_follows():
+    model = Function(
+        lambda m, token, x: torch.cat([token.expand(x.shape[0], 8), m(x)], 1), m=mlp(), token=torch.randn(8)
+    )
+    inputs = [kilnrt.Input((kilnrt.Dim("batch", max=4), 16))]
+    graph = prepare(model, inputs, None, "cpu", Options(precision="fp16"), Events()).graph
+    assert value(graph.calls(torch.ops.aten.cat.default)[0]).dtype == torch.half
 
 
 def test_fp32_widens_a_half_model():

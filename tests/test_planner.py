@@ -45,8 +45,7 @@ def test_a_small_model_that_converts_whole_ignores_min_block_size():
 
 
 @pytest.mark.parametrize(
-    "name",
-    ["relu", "aten.relu", "aten::relu", "torch.ops.aten.relu.default", torch.ops.aten.relu.default, "1"],
+    "name", ["relu", "aten.relu", "aten::relu", "torch.ops.aten.relu.default", torch.ops.aten.relu.default, "1"]
 )
 def test_torch_executed_ops_as_people_spell_them(name):
     report = kilnrt.explain(mlp(), (X,), torch_executed_ops={name}, min_block_size=1)
@@ -115,10 +114,7 @@ def test_a_spent_time_budget_skips_later_plans():
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     ("convert", "reason"),
-    [
-        (lambda net, x: x, "is off by"),
-        (lambda net, x: net.reduce("SUM", x, [1], True), "aten.relu.default in 1"),
-    ],
+    [(lambda net, x: x, "is off by"), (lambda net, x: net.reduce("SUM", x, [1], True), "aten.relu.default in 1")],
     ids=["wrong", "broken"],
 )
 def test_a_bad_engine_is_dropped(relu_converter, convert, reason):

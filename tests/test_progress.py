@@ -72,10 +72,7 @@ def test_bars_show_on_a_terminal_and_stay_out_of_a_pipe():
     process = subprocess.Popen([sys.executable, "-c", BUILD], stderr=theirs)
     os.close(theirs)
     shown = b""
-    with (
-        open(ours, "rb", buffering=0) as terminal,
-        pytest.raises(OSError),
-    ):  # A closed terminal ends in an error.
+    with open(ours, "rb", buffering=0) as terminal, pytest.raises(OSError):  # A closed terminal ends in an error.
         while True:
             shown += terminal.read(4096)
     assert process.wait() == 0 and b"\rbuild engine" in shown and b"\r  Building engine" in shown

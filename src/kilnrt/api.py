@@ -41,23 +41,14 @@ def compile(
 
 
 def load(
-    path: str | os.PathLike[str],
-    *,
-    device: Any = None,
-    on_event: Listeners = None,
-    progress: bool | None = None,
+    path: str | os.PathLike[str], *, device: Any = None, on_event: Listeners = None, progress: bool | None = None
 ) -> CompiledModel:
     """Open a `.kiln` file. On another GPU or TensorRT version, it is rebuilt and verified."""
     return loading.load(path, device, _events(on_event, progress))
 
 
 def explain(
-    model: Any,
-    inputs: Any = None,
-    *,
-    kwargs: Mapping[str, Any] | None = None,
-    device: Any = None,
-    **options: Any,
+    model: Any, inputs: Any = None, *, kwargs: Mapping[str, Any] | None = None, device: Any = None, **options: Any
 ) -> Report:
     """Which parts TensorRT would take, and why it refuses the others. Nothing is built or run."""
     settings = Options.parse(**options)

@@ -37,10 +37,7 @@ class TorchStep:
         pass
 
     def saved(self) -> tuple[dict[str, Any], dict[str, Any]]:
-        return {
-            "nodes": serialize.encode(self._module.graph.nodes, self._device),
-            "on_host": self._on_host,
-        }, {}
+        return {"nodes": serialize.encode(self._module.graph.nodes, self._device), "on_host": self._on_host}, {}
 
 
 class TorchBackend(Backend):

@@ -39,8 +39,7 @@ def build(
     device: common.DeviceName = None,
     dla_core: Annotated[int | None, Option("--dla-core", "--useDLACore", help="Build for this DLA core.")] = None,
     allow_gpu_fallback: Annotated[
-        bool,
-        Option("--allow-gpu-fallback", "--allowGPUFallback", help="Let the GPU run what the DLA cannot."),
+        bool, Option("--allow-gpu-fallback", "--allowGPUFallback", help="Let the GPU run what the DLA cannot.")
     ] = False,
     workspace: Annotated[int | None, Option(help="TensorRT's workspace limit, in MiB.")] = None,
     optimization_level: Annotated[int | None, Option(help="TensorRT's optimisation level, 0 to 5.")] = None,

@@ -37,9 +37,7 @@ def _platform() -> Iterator[Finding]:
     from kilnrt.core import cuda
 
     yield Finding(
-        "kilnrt",
-        True,
-        f"{kilnrt.__version__} on Python {platform.python_version()}, torch {torch.__version__}",
+        "kilnrt", True, f"{kilnrt.__version__} on Python {platform.python_version()}, torch {torch.__version__}"
     )
     gpus = [str(kilnrt.Device(gpu_id=index).record()) for index in range(cuda.gpu_count())]
     if not gpus:
@@ -79,8 +77,5 @@ def _extras() -> Iterator[Finding]:
     yield Finding("Triton kernels", ready, detail, "Install gcc, and a CUDA build of torch, which brings Triton.")
     found = bool(find_spec("transformers"))
     yield Finding(
-        "hf: models",
-        found,
-        f"transformers is {'installed' if found else 'missing'}",
-        "pip install transformers",
+        "hf: models", found, f"transformers is {'installed' if found else 'missing'}", "pip install transformers"
     )

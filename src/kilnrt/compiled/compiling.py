@@ -119,12 +119,6 @@ def plan_model(
     release(graph.weights.memory)
     report.seconds = events.stage_seconds | {"total": time.perf_counter() - started}
     contents = Contents(
-        graph.signature,
-        options,
-        report,
-        partial(encode_graph, graph),
-        graph.weights.values,
-        state,
-        checks.storable(),
+        graph.signature, options, report, partial(encode_graph, graph), graph.weights.values, state, checks.storable()
     )
     return CompiledModel(contents, plan.executor, device)

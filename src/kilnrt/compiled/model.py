@@ -133,9 +133,7 @@ class CompiledModel:
 
     def _synthetic(self, sizes: Sizes) -> list[torch.Tensor]:
         return placed(
-            generate(self.signature, self._contents.checks.fills, sizes, 0),
-            self.signature,
-            self._torch_device,
+            generate(self.signature, self._contents.checks.fills, sizes, 0), self.signature, self._torch_device
         )
 
     def _refuse_aliased_writes(self, leaves: list[Any], given: list[torch.Tensor]) -> None:

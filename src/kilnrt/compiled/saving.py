@@ -117,10 +117,7 @@ def read(path: str | os.PathLike[str], device: torch.device) -> tuple[Manifest, 
                 raise FileError(f"{path} is damaged: {name}: {error}") from error
 
         signature, graph, state = manifest.signature, reader.json("graph.json"), tensors("state.safetensors")
-        stored_options = manifest.options | {
-            "cache": True,
-            "tensorrt": manifest.options["tensorrt"] | _NO_PATHS,
-        }
+        stored_options = manifest.options | {"cache": True, "tensorrt": manifest.options["tensorrt"] | _NO_PATHS}
         contents = Contents(
             signature,
             msgspec.convert(stored_options, Options),
@@ -133,11 +130,7 @@ def read(path: str | os.PathLike[str], device: torch.device) -> tuple[Manifest, 
             },
             _load_checks(signature, reader.json("checks.json"), tensors("checks.safetensors")),
         )
-        return (
-            manifest,
-            contents,
-            {name: reader.read(name) for s in manifest.steps for name in s.members.values()},
-        )
+        return (manifest, contents, {name: reader.read(name) for s in manifest.steps for name in s.members.values()})
 
 
 # A file neither records this machine's paths nor chooses where its reader writes.

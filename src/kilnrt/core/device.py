@@ -66,10 +66,7 @@ class Device:
             raise KilnError(f"GPU 0 hosts the DLA cores, so gpu_id={gpu_id} cannot go with dla_core.")
         kind = "dla" if dla_core is not None else "cpu" if gpu_id is None else "gpu"
         vars(self).update(
-            type=kind,
-            gpu_id=0 if kind == "dla" else gpu_id,
-            dla_core=dla_core,
-            allow_gpu_fallback=allow_gpu_fallback,
+            type=kind, gpu_id=0 if kind == "dla" else gpu_id, dla_core=dla_core, allow_gpu_fallback=allow_gpu_fallback
         )
 
     @classmethod

@@ -30,12 +30,7 @@ _DTYPES = {
 _ENUMS = {
     "as_scalar_type": _DTYPES,
     "as_layout": {7: "strided"},
-    "as_memory_format": {
-        1: "contiguous_format",
-        2: "channels_last",
-        3: "channels_last_3d",
-        4: "preserve_format",
-    },
+    "as_memory_format": {1: "contiguous_format", 2: "channels_last", 3: "channels_last_3d", 4: "preserve_format"},
 }
 _KEYWORD = 2
 

@@ -14,17 +14,7 @@ from torch.fx import Node
 from kilnrt import torch_private
 from kilnrt.core import sizes
 from kilnrt.core.signature import Signature
-from kilnrt.ir.nodes import (
-    ancestors,
-    apply,
-    aten,
-    fill_arguments,
-    is_aten,
-    is_random,
-    is_weight,
-    tensors,
-    value,
-)
+from kilnrt.ir.nodes import ancestors, apply, aten, fill_arguments, is_aten, is_random, is_weight, tensors, value
 from kilnrt.ir.origins import Origin, origins
 from kilnrt.ir.symbolic import from_sympy
 from kilnrt.ir.weights import Weights

@@ -14,17 +14,7 @@ import torch
 from torch.fx import Node
 
 from kilnrt.ir.graph import SYMBOLIC, Graph
-from kilnrt.ir.nodes import (
-    arguments,
-    aten,
-    fill_arguments,
-    is_aten,
-    is_op,
-    is_size,
-    is_tensor,
-    is_weight,
-    value,
-)
+from kilnrt.ir.nodes import arguments, aten, fill_arguments, is_aten, is_op, is_size, is_tensor, is_weight, value
 from kilnrt.torch_private import is_contiguous
 
 Rule = Callable[..., Any]
@@ -83,14 +73,7 @@ def _identity(graph: Graph, node: Node, x: Node, *_: Any) -> Node:
     return x
 
 
-@rule(
-    aten._to_copy.default,
-    aten.to.dtype,
-    aten.to.device,
-    aten.to.dtype_layout,
-    aten.to.other,
-    aten.type_as.default,
-)
+@rule(aten._to_copy.default, aten.to.dtype, aten.to.device, aten.to.dtype_layout, aten.to.other, aten.type_as.default)
 def _convert(graph: Graph, node: Node, x: Node, *_: Any) -> Node:
     if value(x).device != value(node).device:
         return graph.call(aten._to_copy.default, x, dtype=value(node).dtype, device=value(node).device, like=node)

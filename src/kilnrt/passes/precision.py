@@ -86,7 +86,7 @@ class _Caster:
             return None
         packet = node.target.overloadpacket  # type: ignore[union-attr]
         floats = list(filter(_is_float, node.all_input_nodes))
-        activations = {value(source).dtype for source in floats if not is_weight(source)}
+        activations = {value(source).dtype for source in floats if not is_weight(_viewed(source))}
         if packet in _LOWERED:
             # A product of positions, as in rotary embeddings, has no trained weight and needs every digit.
             return self.precision if self.from_data.intersection(floats) else None
@@ -105,7 +105,7 @@ class _Caster:
             limits.max < number < float("inf") or 0 < number < limits.smallest_normal for number in numbers
         ):
             return False
-        for source in node.all_input_nodes:
+        for source in map(_viewed, node.all_input_nodes):
             if is_weight(source) and _is_float(source):
                 weight = self.graph.weights.evaluate(str(source.target))
                 if weight.numel() and not -limits.max <= min(weight.aminmax()) <= max(weight.aminmax()) <= limits.max:
@@ -124,6 +124,13 @@ class _Caster:
         lowest = max(torch.finfo(dtype).min, torch.finfo(value(mask).dtype).min)
         clamped = self.graph.call(aten.clamp.default, mask, lowest, None)
         return self.graph.call(aten.where.self, self.graph.call(aten.isinf.default, mask), mask, clamped)
+
+
+def _viewed(node: Any) -> Node:
+    """A weight that is cut or expanded to a dynamic size is still a weight, and takes its reader's type."""
+    while is_op(node, aten.expand.default, aten.slice.Tensor, aten.reshape.default, aten.permute.default):
+        node = node.args[0]
+    return node
 
 
 def _is_float(node: Any) -> bool:

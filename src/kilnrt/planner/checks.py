@@ -60,10 +60,7 @@ class Checks:
         for index, name in enumerate([*signature.result_names, *written]):
             if mismatch := check.expected[index].mismatch(results[index]):
                 raise VerificationError(f"on {self.label(check)}, {name} {mismatch}")
-            error, tolerance = (
-                check.expected[index].error(results[index]),
-                0.0 if self.exact[index] else floor,
-            )
+            error, tolerance = (check.expected[index].error(results[index]), 0.0 if self.exact[index] else floor)
             if tolerance and error > floor:
                 tolerance = min(max(LOSS_FACTOR * check.losses()[index], floor), cap)
             if error > tolerance:

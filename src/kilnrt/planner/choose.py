@@ -90,11 +90,8 @@ class Planner:
         start = time.perf_counter()
         parts = split(self._graph, name, self._options)
         self._report.refusals += parts.refusals if name in ("tensorrt", "fused") else []
-        if (
-            len(self._options.backends) > 1
-            and name != "eager"
-            and all(region.backend != name for region in parts.regions)
-        ):
+        is_idle = name != "eager" and all(region.backend != name for region in parts.regions)
+        if is_idle and len(self._options.backends) > 1:
             raise BuildError("it takes no part of the model")
         plan = build_plan(parts, Target(self._device, self._options, self._events, deadline))
         reports = verify_usual(plan.executor, self._checks, self._device)

@@ -19,13 +19,7 @@ from kilnrt.core.signature import Signature, Sizes
 from kilnrt.ir.graph import Graph
 from kilnrt.ir.nodes import aten, is_op, value
 
-_MOVES = (
-    aten.reshape.default,
-    aten.permute.default,
-    aten.slice.Tensor,
-    aten.expand.default,
-    aten._to_copy.default,
-)
+_MOVES = (aten.reshape.default, aten.permute.default, aten.slice.Tensor, aten.expand.default, aten._to_copy.default)
 
 
 @dataclass(frozen=True)

@@ -132,10 +132,7 @@ class _Plan:
         ]
         offsets, self.arena_bytes = place(evaluated(layout.temporaries), uses)
         first_constant = step.arrays.pointer(step.constants)
-        self.offsets, self.constants = (
-            np.array(offsets, np.int64),
-            np.array(layout.constants) + first_constant,
-        )
+        self.offsets, self.constants = (np.array(offsets, np.int64), np.array(layout.constants) + first_constant)
 
         attribute = driver.CUlaunchAttribute()
         attribute.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
@@ -154,21 +151,11 @@ class _Plan:
                 config.attrs, config.numAttrs = [attribute], 1
             self._launches.append((config, binary.function, len(arguments)))
             pointer_slots += range(len(arguments), len(arguments) + len(launch.buffers))
-            arguments += [
-                *launch.buffers,
-                first_constant + launch.ahead[0],
-                launch.ahead[1],
-                *evaluated(launch.sizes),
-            ]
+            arguments += [*launch.buffers, first_constant + launch.ahead[0], launch.ahead[1], *evaluated(launch.sizes)]
             for matrix, box in zip(launch.matrices, binary.boxes, strict=True):
                 shape = evaluated([matrix.rows, matrix.columns])
                 self._matrices[len(arguments)] = launch.buffers[matrix.buffer], shape, box
-                arguments += [
-                    0,
-                    *shape,
-                    matrix.columns,
-                    1,
-                ]  # Triton takes the tensor map, the shape and the strides.
+                arguments += [0, *shape, matrix.columns, 1]  # Triton takes the tensor map, the shape and the strides.
             arguments += [0] * _TRITON_EXTRA_ARGUMENTS
         # Every argument takes eight bytes. A 32-bit one reads the low half of its slot.
         self._arguments = np.array(arguments, np.int64)

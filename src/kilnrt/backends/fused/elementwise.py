@@ -82,11 +82,5 @@ SELECTIONS = (
     aten.where.Scalar,
     aten.masked_fill.Scalar,
 )
-OTHERS = (
-    aten._to_copy.default,
-    aten.clamp.default,
-    aten.clamp.Tensor,
-    aten.isinf.default,
-    aten.pow.Tensor_Scalar,
-)
+OTHERS = (aten._to_copy.default, aten.clamp.default, aten.clamp.Tensor, aten.isinf.default, aten.pow.Tensor_Scalar)
 ELEMENTWISE = frozenset((*ARITHMETIC, *COMPARISONS, *LOGIC, *FUNCTIONS, *SELECTIONS, *OTHERS))

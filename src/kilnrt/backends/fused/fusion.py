@@ -217,10 +217,7 @@ class _Fusion:
             self.result.tasks.append(task)
         if task.sums is None:
             shape = self.graph.shape(task.root)
-            width, rows = (
-                shape[task.axis],
-                product(size for axis, size in enumerate(shape) if axis != task.axis),
-            )
+            width, rows = (shape[task.axis], product(size for axis, size in enumerate(shape) if axis != task.axis))
             narrowest = 64 if usual_count(self.graph, shape) >= _MANY_ELEMENTS else 32
             group = min(max(narrowest, power_of_two(ceil_div(width, 64))), 128)
             slots = ceil_div(width, group)

@@ -80,12 +80,7 @@ class Lowering:
             ),
             launches=tuple(
                 Launch(
-                    positions[family],
-                    tuple(map(numbers.__getitem__, buffers)),
-                    ahead,
-                    k.sizes,
-                    k.matrices,
-                    k.blocks,
+                    positions[family], tuple(map(numbers.__getitem__, buffers)), ahead, k.sizes, k.matrices, k.blocks
                 )
                 for (family, _), k, buffers, ahead in zip(self._members, kernels, used, self._ahead, strict=True)
             ),

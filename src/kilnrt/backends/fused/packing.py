@@ -55,10 +55,7 @@ def _packed(graph: Graph, node: Node) -> Node:
             count * stride - size - pad for count, stride, size, pad in zip(counts, strides, sizes, before, strict=True)
         ]
         x = graph.call(
-            aten.constant_pad_nd.default,
-            x,
-            [before[1], after[1], before[0], after[0], 0, wider - channels],
-            0,
+            aten.constant_pad_nd.default, x, [before[1], after[1], before[0], after[0], 0, wider - channels], 0
         )
         x = graph.reshape(x, [first, wider, counts[0], strides[0], counts[1], strides[1]])
         return graph.reshape(graph.call(aten.permute.default, x, [0, 1, 3, 5, 2, 4]), [first, -1, *counts])

@@ -201,14 +201,7 @@ class Writer:
         signature += [kind for _, kind in self._matrices]
         matrices = tuple(matrix for matrix, _ in self._matrices)
         return Kernel(
-            source,
-            tuple(signature),
-            tuple(self._pointers),
-            tuple(self._sizes),
-            matrices,
-            blocks,
-            warps,
-            stages,
+            source, tuple(signature), tuple(self._pointers), tuple(self._sizes), matrices, blocks, warps, stages
         )
 
     @property

@@ -90,7 +90,8 @@ def _arguments_fit(graph: Graph, node: Any) -> bool:
         window = given["kernel_size"]
         small = all(isinstance(size, int) for size in window) and max(window) ** 2 <= _MAX_WINDOW
         plain = given.get("count_include_pad", True) and not given.get("divisor_override")
-        return floating and small and plain and result.ndim == 4 and not given["ceil_mode"]
+        averages_a_part = given["ceil_mode"] and is_op(node, aten.avg_pool2d.default)
+        return floating and small and plain and result.ndim == 4 and not averages_a_part
     if is_op(node, *MEANS):
         axes = sorted(axis % 4 for axis in given.get("dim") or ())
         spatial = axes == [2, 3] or list(given.get("output_size", ())) == [1, 1]

@@ -2,13 +2,10 @@
 
 from __future__ import annotations
 
-import contextlib
-import hashlib
 import logging
 import random
 import time
 from dataclasses import replace
-from importlib.metadata import version
 
 import torch
 from cuda.bindings import driver
@@ -17,11 +14,11 @@ from kilnrt.backends.base import Target
 from kilnrt.backends.fused.compiler import compile_all
 from kilnrt.backends.fused.kernels.tiles import Tile
 from kilnrt.backends.fused.lowering import Family, Lowering
+from kilnrt.backends.fused.tile_cache import TileCache
+from kilnrt.backends.fused.views import usual_count
 from kilnrt.backends.torch_arrays import TorchArrays
-from kilnrt.core import sizes
 from kilnrt.core.cuda import checked
-from kilnrt.core.errors import BuildError, FileError
-from kilnrt.core.files import atomic_write
+from kilnrt.core.errors import BuildError
 from kilnrt.ir.nodes import value
 from kilnrt.ir.origins import where
 from kilnrt.runtime.cuda_graphs import CudaGraph
@@ -36,11 +33,12 @@ class Tuner:
     def __init__(self, lowering: Lowering, target: Target) -> None:
         self._lowering, self._target = lowering, target
         self._binaries: dict[tuple[Family, Tile], Binary] = {}
+        self._cache = TileCache(lowering, target)
         self._constants = lowering.pack_constants(target.arrays.device)
 
     def tuned_step(self) -> KernelStep:
         families, events = self._lowering.families, self._target.events
-        known = {family: self._recall(family) for family in families}
+        known = {family: self._cache.recall(family) for family in families}
         hurried = time.perf_counter() > self._target.deadline
         options = self._compile(
             {f: [tile] if (tile := known[f]) else f.tiles[: 2 if hurried else None] for f in families}
@@ -60,7 +58,7 @@ class Tuner:
                     len(family.tasks),
                     list(zip(options[family], times, strict=True)),
                 )
-                self._remember(family, choice[family])
+                self._cache.remember(family, choice[family])
                 advance(done + 1)
         return self._step(choice)
 
@@ -99,17 +97,11 @@ class Tuner:
     def _inputs(self) -> list[torch.Tensor]:
         """Not zeros, on which a GPU draws less power and runs faster than it will on real data."""
         graph, device = self._lowering.region.graph, self._target.arrays.device
-        named, generator = (
-            graph.signature.named(graph.signature.corner("opt")),
-            torch.Generator(device).manual_seed(0),
-        )
+        generator = torch.Generator(device).manual_seed(0)
         made = []
         for node in self._lowering.region.inputs:
-            drawn = torch.randn(
-                [sizes.evaluate(size, named) for size in graph.shape(node)],
-                device=device,
-                generator=generator,
-            )
+            shape = [usual_count(graph, [size]) for size in graph.shape(node)]
+            drawn = torch.randn(shape, device=device, generator=generator)
             made.append((drawn if value(node).is_floating_point() else drawn.abs() * 100).to(value(node).dtype))
         return made
 
@@ -135,38 +127,3 @@ class Tuner:
             if all(second <= best * _AGREEMENT for best, second, *_ in map(sorted, times)):
                 break
         return list(map(min, times))
-
-    def _key(self, family: Family) -> str:
-        signature = self._lowering.region.graph.signature
-        kernel, named = (
-            self._lowering.kernel(family, family.tiles[0]),
-            signature.named(signature.corner("opt")),
-        )
-        usual = [sizes.evaluate(size, named) for size in (*kernel.sizes, kernel.blocks)]
-        parts = (
-            self._target.device.record().name,
-            version("triton"),
-            kernel.source,
-            kernel.signature,
-            usual,
-            family.tiles,
-        )
-        return hashlib.sha256(repr(parts).encode()).hexdigest()
-
-    def _recall(self, family: Family) -> Tile | None:
-        """From an earlier region or an earlier run. An entry that is missing or damaged is tuned again."""
-        key, folder = self._key(family), self._target.options.cache_folder
-        if key not in self._target.shared and folder:
-            with contextlib.suppress(OSError, ValueError):
-                stored = (folder / "tiles" / key).read_text()
-                return next((tile for tile in family.tiles if repr(tile) == stored), None)
-        return self._target.shared.get(key)
-
-    def _remember(self, family: Family, tile: Tile) -> None:
-        self._target.shared[key := self._key(family)] = tile
-        if folder := self._target.options.cache_folder:
-            with (
-                contextlib.suppress(FileError),
-                atomic_write(folder / "tiles" / key) as file,
-            ):  # It only saves time.
-                file.write(repr(tile).encode())

@@ -171,7 +171,7 @@ class Values(Indexer):
         strides, paddings, dilations = (list(setting) * (rank // len(setting)) for setting in settings)
         position = [index[2 + a] * strides[a] - paddings[a] + taps[a] * dilations[a] for a in range(rank)]
         for axis in range(rank):
-            if paddings[axis]:
+            if paddings[axis] or given.get("ceil_mode"):
                 guards.append(self._within(position[axis], 0, self.writer.size(shape[2 + axis])))
         return position, tuple(guards)
 
@@ -264,10 +264,7 @@ class Values(Indexer):
 
     def _pad(self, node: Any, index: list[Index], guards: Guards) -> Term:
         inside = self._unpadded(node, index)
-        term, fill = (
-            self.at(node.args[0], index, guards + inside),
-            self.number(node.args[2], value(node).dtype),
-        )
+        term, fill = (self.at(node.args[0], index, guards + inside), self.number(node.args[2], value(node).dtype))
         return self.writer.let("tl.where({}, {}, {})", self.writer.mask(inside), term, fill)
 
     def _arange(self, node: Any, index: list[Index], guards: Guards) -> Term:

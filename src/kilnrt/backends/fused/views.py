@@ -14,13 +14,7 @@ from kilnrt.core import sizes
 from kilnrt.ir.graph import Graph
 from kilnrt.ir.nodes import aten, is_op
 
-VIEWS = (
-    aten.reshape.default,
-    aten.permute.default,
-    aten.slice.Tensor,
-    aten.expand.default,
-    aten.contiguous.default,
-)
+VIEWS = (aten.reshape.default, aten.permute.default, aten.slice.Tensor, aten.expand.default, aten.contiguous.default)
 
 
 def groups(old: Sequence[sizes.Expr], new: Sequence[sizes.Expr]) -> list[tuple[list[int], list[int]]]:

@@ -11,13 +11,7 @@ from typing import Any
 
 
 def compile_kernel(
-    folder: Path,
-    source: str,
-    signature: list[str],
-    warps: int,
-    stages: int,
-    registers: int | None,
-    capability: int,
+    folder: Path, source: str, signature: list[str], warps: int, stages: int, registers: int | None, capability: int
 ) -> Any:
     import triton
     from triton.backends.compiler import GPUTarget
@@ -29,14 +23,13 @@ def compile_kernel(
     aligned = {(index,): [["tt.divisibility", 16]] for index, kind in enumerate(signature) if kind.startswith("*")}
     described = ASTSource(kernel, dict(zip(kernel.arg_names, signature, strict=True)), attrs=aligned)
     compiled = triton.compile(
-        described,
-        GPUTarget("cuda", capability, 32),
-        {"num_warps": warps, "num_stages": stages, "maxnreg": registers},
+        described, GPUTarget("cuda", capability, 32), {"num_warps": warps, "num_stages": stages, "maxnreg": registers}
     )
-    cubin, described = (
-        base64.b64encode(compiled.asm["cubin"]).decode(),
-        compiled.metadata.tensordesc_meta or (),
-    )
+    # kilnrt passes the arguments itself: five for a matrix, one for any other, and two unused pointers.
+    expected = sum(5 if kind.startswith("tensordesc") else 1 for kind in signature) + 2
+    if compiled.asm["ptx"].partition(".entry kernel(")[2].partition(")")[0].count(".param") != expected:
+        return {"error": f"Triton {triton.__version__} passes arguments in a way that kilnrt does not know"}
+    cubin, described = (base64.b64encode(compiled.asm["cubin"]).decode(), compiled.metadata.tensordesc_meta or ())
     boxes = [(*box["block_size"], box["elem_size"], box["swizzle"]) for box in described]
     return {"cubin": cubin, "shared_bytes": compiled.metadata.shared, "boxes": boxes}
 

@@ -72,9 +72,7 @@ def generate(schedule: Schedule, task: Task, tile: Tile, gpu: Gpu) -> Kernel:
 
     precision, scale = dot_precision(task.node), width**-0.5 if given["scale"] is None else given["scale"]
     scores = let(
-        f"tl.dot({{}}, tl.trans({{}}){precision})",
-        operand(query, row, tile.rows),
-        operand(key, key_row, tile.columns),
+        f"tl.dot({{}}, tl.trans({{}}){precision})", operand(query, row, tile.rows), operand(key, key_row, tile.columns)
     )
     visible = list(key_column.bounds) + [let("{} >= {}", row, key_column)] * given["is_causal"]
     seen = mask and values.at(mask, values.broadcast([sample, head, row, key_column], mask))

@@ -23,7 +23,7 @@ from kilnrt.backends.fused.values import Values
 from kilnrt.backends.fused.views import VIEWS
 from kilnrt.ir.nodes import allows_tf32, arguments, aten, is_op, value
 
-_TEMPLATE = """
+_LOOP = """
 {early}
 {wait}
 {data}
@@ -31,17 +31,9 @@ _TEMPLATE = """
 for step in range({steps}):
     {loop}
     {dots}
-{late}
 """
 # The block that finishes last adds the parts, always in the same order, and resets the counter.
-_SPLIT_TEMPLATE = """
-{early}
-{wait}
-{data}
-{zeros}
-for step in range({steps}):
-    {loop}
-    {dots}
+_REDUCTION = """
 {spill}
 tl.debug_barrier()
 if tl.atomic_add({counter}, 1) == {last}:
@@ -148,10 +140,7 @@ class _Generator:
         self.writer = writer = Writer(gpu.capability)
         self.values = Values(schedule, task, writer)
         self.row_count = product(self.product.row_shape)
-        self.across, self.down = (
-            ceil_div(self.product.width, tile.columns),
-            ceil_div(self.row_count, tile.rows),
-        )
+        self.across, self.down = (ceil_div(self.product.width, tile.columns), ceil_div(self.row_count, tile.rows))
         block = writer.given("tl.program_id(0)")
         self.number, self.split = block // tile.splits, block % tile.splits
         self.first_row, self.first_column = (
@@ -177,17 +166,14 @@ class _Generator:
         }
         for start, width in pieces(tile.columns):
             self._epilogue(start, width)
-        template = _TEMPLATE if tile.splits == 1 else _SPLIT_TEMPLATE
+        template = _LOOP + ("{late}" if tile.splits == 1 else _REDUCTION)
         fields |= {} if tile.splits == 1 else self._reduction()
         blocks = product([self.down, self.across, tile.splits])
         return replace(writer.finish(template, blocks, tile.warps, tile.stages, **fields), registers=tile.registers)
 
     def _dots(self) -> list[str]:
         tile, shape, writer = self.tile, self.product, self.writer
-        step, reach = (
-            self.split * self.steps + writer.given("step", LOOP),
-            tile.depth * tile.splits * self.steps,
-        )
+        step, reach = (self.split * self.steps + writer.given("step", LOOP), tile.depth * tile.splits * self.steps)
         start, dtype, weights = step * tile.depth, shape.dtype, shape.weights()
         if tile.bulk and (matrix := shape.plain_input()):
             left = writer.load_tile(
@@ -259,10 +245,7 @@ class _Generator:
 
     def _reduction(self) -> dict[str, Any]:
         tile, writer = self.tile, self.writer
-        tiles, size = (
-            product([self.down, self.across]),
-            tile.rows * tile.columns * len(self.task.accumulators),
-        )
+        tiles, size = (product([self.down, self.across]), tile.rows * tile.columns * len(self.task.accumulators))
         parts = writer.pointer(Buffer(torch.float32, product([tiles, tile.splits, size])), torch.float32)
         counters = writer.pointer(self.product.schedule.counters, torch.int32)
         spill, gather, offset = [], [], 0

@@ -79,14 +79,7 @@ def _plain_window(node: Node) -> str | None:
 
 
 def _pool(
-    name: str,
-    rank: int,
-    net: Network,
-    x: Value,
-    kernel: list[int],
-    stride: list[int],
-    padding: list[int],
-    *_: Any,
+    name: str, rank: int, net: Network, x: Value, kernel: list[int], stride: list[int], padding: list[int], *_: Any
 ) -> Value:
     given = arguments(net.node)
     modes = net.trt.PaddingMode
