@@ -66,10 +66,12 @@ def main():
         "added_us": (latency["call"] - latency["replay"]) * 1e3,
     }
 
+    print(json.dumps(figures, indent=1), flush=True)
+
     with tempfile.TemporaryDirectory() as folder:
         fast.save(path := Path(folder) / "bert.kiln")
-        figures["load_s"] = float(subprocess.check_output([sys.executable, "-c", LOAD, path]))
-    print(json.dumps(figures, indent=1))
+        print("Seconds to load in a new process, after imports:", flush=True)
+        subprocess.run([sys.executable, "-c", LOAD, path], check=True)
 
 
 if __name__ == "__main__":

@@ -58,19 +58,20 @@ def serve(connection, model_name, batch, runner):
         connection.send(times[WARM_CALLS:])
 
 
-def measure(entries):
-    """Each entry is (model, batch, runner)."""
+def measure(entries, patience):
+    """Each entry is (model, batch, runner). A runner that is not ready after `patience` seconds has failed."""
     rows = list(dict.fromkeys(entry[:2] for entry in entries))
-    context = multiprocessing.get_context("spawn")
-    workers = {}
+    context, deadline = multiprocessing.get_context("spawn"), time.monotonic() + patience
+    workers, processes, results = {}, {}, {}
     for key in entries:
-        ours, theirs = context.Pipe()
-        context.Process(target=serve, args=(theirs, *key)).start()
+        workers[key], theirs = context.Pipe()
+        processes[key] = context.Process(target=serve, args=(theirs, *key))
+        processes[key].start()
         theirs.close()
-        workers[key] = ours
-    results = {
-        key: dict(zip(("model", "batch", "runner"), key, strict=True)) | _receive(w) for key, w in workers.items()
-    }
+    for key, worker in workers.items():
+        results[key] = dict(zip(("model", "batch", "runner"), key, strict=True)) | _receive(worker, deadline)
+        if "failure" in results[key]:
+            processes[key].kill()
     for row in rows:
         times = {key: [] for key in workers if key[:2] == row and "failure" not in results[key]}
         for _ in range(ROUNDS):
@@ -79,15 +80,14 @@ def measure(entries):
                 times[key] += workers[key].recv()
         for key, samples in times.items():
             results[key]["ms"] = statistics.median(samples)
-    for key, worker in workers.items():
-        if "failure" not in results[key]:
-            worker.send(False)
+    for process in processes.values():
+        process.kill()
     return sorted(results.values(), key=lambda result: rows.index((result["model"], result["batch"])))
 
 
-def _receive(worker):
+def _receive(worker, deadline):
     try:
-        return worker.recv()
+        return worker.recv() if worker.poll(max(deadline - time.monotonic(), 0)) else {"failure": "not ready in time"}
     except EOFError:
         return {"failure": "the process died"}
 
@@ -115,11 +115,12 @@ def main():
     parser.add_argument("rows", nargs="*", help="such as bert:1; the default is all twelve")
     parser.add_argument("--runners", nargs="+", choices=RUNNERS, default=DEFAULT_RUNNERS)
     parser.add_argument("--json", type=Path, help="a file for the full results")
+    parser.add_argument("--patience", type=float, default=1800, help="seconds to wait for the compilations")
     arguments = parser.parse_args()
     rows = [(row.split(":")[0], int(row.split(":")[1])) for row in arguments.rows] or MAIN_ROWS + FURTHER_ROWS
     # Many processes compile at once, so each keeps to few cores.
     os.environ.update(TORCHINDUCTOR_COMPILE_THREADS="1", OMP_NUM_THREADS="2")
-    results = measure([(*row, runner) for runner in arguments.runners for row in rows])
+    results = measure([(*row, runner) for runner in arguments.runners for row in rows], arguments.patience)
     if arguments.json:
         arguments.json.write_text(json.dumps(results, indent=1))
     show(results)
