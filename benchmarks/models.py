@@ -6,7 +6,7 @@ from torch import nn
 
 LENGTH = 128
 # The seven rows that kilnrt is measured on first, as (model, batch).
-MAIN_ROWS = [("resnet50", 1), ("bert", 1), ("gpt2", 1), ("vit", 1), ("resnet50", 32), ("bert", 32), ("vit", 32)]
+MAIN_ROWS = [("resnet50", 1), ("bert", 1), ("gpt2", 1), ("vit_b_16", 1), ("resnet50", 32), ("bert", 32), ("vit_b_16", 32)]
 # Architectures that no kernel was tuned on.
 FURTHER_ROWS = [("llama", 1), ("t5", 1), ("minilm", 1), ("mobilenet", 1), ("convnext", 1)]
 
@@ -30,6 +30,14 @@ def _vision(model):
     return FirstResult(model, "pixel_values"), lambda batch: torch.randn(batch, 3, 224, 224)
 
 
+def _torchvision_vit():
+    import torchvision
+
+    model = torchvision.models.vit_b_16()
+    nn.init.normal_(model.heads.head.weight, std=0.02)  # It starts as zeros.
+    return model, lambda batch: torch.randn(batch, 3, 224, 224)
+
+
 _SMOLLM2_135M = {
     "vocab_size": 49152, "hidden_size": 576, "intermediate_size": 1536, "num_hidden_layers": 30,
     "num_attention_heads": 9, "num_key_value_heads": 3,
@@ -40,6 +48,7 @@ MODELS = {
     "bert": lambda: _text(transformers.BertModel(transformers.BertConfig())),
     "gpt2": lambda: _text(transformers.GPT2Model(transformers.GPT2Config(use_cache=False))),
     "vit": lambda: _vision(transformers.ViTForImageClassification(transformers.ViTConfig(num_labels=1000))),
+    "vit_b_16": _torchvision_vit,
     "llama": lambda: _text(transformers.LlamaModel(transformers.LlamaConfig(**_SMOLLM2_135M, use_cache=False))),
     "t5": lambda: _text(transformers.T5Model(transformers.T5Config(use_cache=False)), "decoder_input_ids"),
     "minilm": lambda: _text(transformers.BertModel(transformers.BertConfig(**_MINILM_L6))),
