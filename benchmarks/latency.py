@@ -32,7 +32,9 @@ def serve(connection, model_name, batch, runner):
         inputs = [draw(batch) for _ in range(4)]
         exact = torch.backends.cudnn.flags(enabled=True, allow_tf32=False)
         with exact, FlopCounterMode(display=False) as counter, sdpa_kernel(SDPBackend.MATH):
+            torch.backends.mha.set_fastpath_enabled(False)  # The counter cannot see into it.
             truth = model(inputs[1])
+            torch.backends.mha.set_fastpath_enabled(True)
         inputs = [x.half() if x.is_floating_point() else x for x in inputs]
         start = time.perf_counter()
         call = RUNNERS[runner](model.half(), inputs[0])

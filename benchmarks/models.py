@@ -6,8 +6,16 @@ from torch import nn
 
 LENGTH = 128
 # The seven rows that kilnrt is measured on first, as (model, batch).
-MAIN_ROWS = [("resnet50", 1), ("bert", 1), ("gpt2", 1), ("vit_b_16", 1), ("resnet50", 32), ("bert", 32), ("vit_b_16", 32)]
-# Architectures that no kernel was tuned on.
+MAIN_ROWS = [
+    ("resnet50", 1),
+    ("bert", 1),
+    ("gpt2", 1),
+    ("vit_b_16", 1),
+    ("resnet50", 32),
+    ("bert", 32),
+    ("vit_b_16", 32),
+]
+# Architectures that the tile heuristics were not fitted to.
 FURTHER_ROWS = [("llama", 1), ("t5", 1), ("minilm", 1), ("mobilenet", 1), ("convnext", 1)]
 
 

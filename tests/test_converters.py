@@ -176,7 +176,7 @@ CASES = {
     "windows_1d": (
         lambda: each(
             nn.Conv1d(8, 4, 3, 2, 1), nn.ConvTranspose1d(8, 4, 4, 2, 1), nn.MaxPool1d(3, 2, 1), nn.AvgPool1d(2),
-            nn.AdaptiveAvgPool1d(3),
+            nn.AdaptiveAvgPool1d(3), nn.Sequential(nn.ZeroPad1d((2, 0)), nn.Conv1d(8, 4, 3)),
         ),
         floats(8, 12),
     ),
@@ -186,6 +186,7 @@ CASES = {
             nn.Conv2d(8, 8, 3, padding="same"), nn.ConvTranspose2d(8, 4, 3, 2, 1, 1, groups=2), nn.MaxPool2d(3, 2, 1),
             nn.MaxPool2d(3, 2, ceil_mode=True), nn.AvgPool2d(3, 2, 1), nn.AvgPool2d(3, 1, 1, count_include_pad=False),
             nn.AdaptiveAvgPool2d(1), nn.AdaptiveAvgPool2d((5, 3)),
+            nn.Sequential(nn.ZeroPad2d((0, 1, 2, 1)), nn.Conv2d(8, 8, 3, 2, (0, 1), groups=8)),
         ),
         floats(8, 10, 12),
     ),

@@ -16,6 +16,7 @@ class Value:
     def __init__(self, net: Network, dtype: torch.dtype, tensor: Any = None, constant: Any = None) -> None:
         self.net, self.dtype, self.constant = net, dtype, constant
         self._tensor = tensor
+        self.zero_padding_of: Any = None  # The value and the amounts, for a layer that can pad by itself.
 
     @property
     def tensor(self) -> Any:

@@ -48,6 +48,10 @@ def convolution(
     x = x.to(torch.float32) if transposed and x.dtype == torch.bfloat16 else x  # TensorRT has no such layer.
     before = _per_axis(padding, rank, 0)
     after = [pad - more for pad, more in zip(before, _per_axis(extra, rank, 0), strict=True)]
+    if x.zero_padding_of and not transposed and len(x.zero_padding_of[1]) <= 2 * rank:
+        x, amounts = x.zero_padding_of
+        for axis, left, right in zip(reversed(range(rank)), amounts[::2], amounts[1::2], strict=False):
+            before[axis], after[axis] = before[axis] + left, after[axis] + right
     return _as_image(net, x, rank, lambda image: net.apply(
         "deconvolution_nd" if transposed else "convolution_nd",
         image,
