@@ -48,6 +48,9 @@ def test_a_failed_capture_names_the_line_and_what_to_try(function, line, advice,
         (lambda: kilnrt.compile(Function(lambda x: (x - 9).log()), [Input([4])]), r"only NaN.*values="),
         (lambda: kilnrt.build_engine(Function(lambda x: x.add_(1)), (X,)), "writes to 'arg0'"),
         (lambda: kilnrt.TensorRTOptions(optimization_level=6), "0 to 5"),
+        (lambda: kilnrt.compile(torch.jit.script(mlp()), (X,)), "TorchScript cannot"),
+        (lambda: kilnrt.compile(mlp(), (X.to_sparse(),)), "sparse or nested"),
+        (lambda: kilnrt.compile(mlp(), (X,), on_event=3), "on_event takes"),
         (lambda: Dim("n", min=4, max=2), "min <= opt <= max"),
         (lambda: Input((-1, 3)), "Use kilnrt.Dim"),
         (lambda: Input(min_shape=(1,), max_shape=(2, 2)), "differ in rank"),
@@ -56,6 +59,16 @@ def test_a_failed_capture_names_the_line_and_what_to_try(function, line, advice,
 def test_a_mistake_is_named(call, message):
     with pytest.raises(KilnError, match=message):
         call()
+
+
+@pytest.mark.filterwarnings("ignore:.*nested tensors")
+def test_an_encoder_that_differs_from_its_own_capture_gets_advice():
+    inputs = {"src": torch.randn(2, 6, 16), "src_key_padding_mask": torch.arange(6) >= torch.tensor([[6], [4]])}
+    layer = nn.TransformerEncoderLayer(16, 2, 32, batch_first=True)
+    with pytest.raises(KilnError, match="enable_nested_tensor=False"):
+        compile_on("cpu", nn.TransformerEncoder(layer, 2).eval(), inputs)
+    model = nn.TransformerEncoder(layer, 2, enable_nested_tensor=False).eval()
+    torch.testing.assert_close(compile_on("cpu", nn.DataParallel(model), inputs)(**inputs), model(**inputs))
 
 
 def test_deep_nesting_is_refused():

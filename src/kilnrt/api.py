@@ -9,6 +9,7 @@ from typing import Any
 
 from kilnrt.compiled import compiling, loading, standalone
 from kilnrt.compiled.model import CompiledModel
+from kilnrt.core.errors import KilnError
 from kilnrt.core.events import Events, Listener
 from kilnrt.core.options import Options
 from kilnrt.reports.bars import Bars, has_audience
@@ -72,6 +73,8 @@ def build_engine(
 
 
 def _events(on_event: Listeners, progress: bool | None) -> Events:
-    listeners = [] if on_event is None else [on_event] if callable(on_event) else list(on_event)
+    listeners = [] if on_event is None else list(on_event) if isinstance(on_event, Iterable) else [on_event]
+    if not all(map(callable, listeners)):
+        raise KilnError(f"on_event takes a function or a list of them, not {on_event!r}.")
     shown = has_audience() if progress is None else progress
     return Events([*listeners, Bars()] if shown else listeners)

@@ -39,6 +39,15 @@ class Source:
         inputs = [getattr(torch, spec.dtype) for spec in self.arguments.signature.inputs]
         return _weight_dtype(self.module) or next((d for d in inputs if d.is_floating_point), torch.float32)
 
+    @property
+    def advice(self) -> str:
+        """What is known to make this model differ from its own captured graph."""
+        if not any(getattr(module, "use_nested_tensor", False) for module in self.module.modules()):
+            return ""
+        return (
+            "nn.TransformerEncoder zeroes padded positions only outside of a capture: pass enable_nested_tensor=False."
+        )
+
     def run(
         self,
         signature: Signature,
@@ -97,6 +106,10 @@ def read(model: Any, inputs: Any, kwargs: Mapping[str, Any] | None) -> Source:
 
 
 def _module(model: Any) -> nn.Module:
+    if isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel):
+        return _module(model.module)
+    if isinstance(model, torch.jit.ScriptModule):
+        raise CaptureError("TorchScript cannot be captured. Give the nn.Module that it was made from.")
     if isinstance(model, nn.Module):
         return model
     if isinstance(model, torch.export.ExportedProgram):

@@ -17,6 +17,8 @@ def is_array(value: Any) -> bool:
 def to_tensor(array: Any, name: str) -> torch.Tensor:
     """The tensor shares the array's memory wherever torch can, so a model's writes reach the caller."""
     if isinstance(array, torch.Tensor):
+        if array.layout != torch.strided or array.is_nested:
+            raise InputError(f"The input {name!r} is sparse or nested. Pass a dense tensor.")
         return array.detach()
     if not is_array(array):
         raise InputError(f"The input {name!r} must be a tensor or an array, not {type(array).__name__}.")

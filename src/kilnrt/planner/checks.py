@@ -41,6 +41,7 @@ class Checks:
     exact: Sequence[bool]
     checks: list[Check]
     draws_random: bool = False
+    advice: str = ""
 
     @property
     def usual(self) -> list[Check]:

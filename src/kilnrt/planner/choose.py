@@ -138,7 +138,7 @@ class Planner:
 
     def _failure(self) -> Exception:
         reasons = "".join(f"\n  {row.name}: {row.reason}" for row in self._rows.values())
-        advice = []
+        advice = [self._checks.advice] if self._checks.advice else []
         if any(dim.min <= 1 for dim in self._graph.signature.dims):
             advice.append(
                 "If it fails only where a size is 0 or 1, the model treats that size specially (a branch on it, or "

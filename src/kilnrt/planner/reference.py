@@ -35,6 +35,7 @@ class Reference:
             exact_results(graph),
             [],
             any(map(is_random, graph.calls())),
+            source.advice,
         )
         self.notes: list[str] = []
 
