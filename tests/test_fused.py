@@ -13,6 +13,7 @@ import kilnrt
 from kilnrt.backends.base import Target
 from kilnrt.backends.fused import FusedBackend
 from kilnrt.backends.fused.compiler import compile_all
+from kilnrt.backends.fused.kernels.product import _for_tf32
 from kilnrt.backends.fused.kernels.tiles import Gpu
 from kilnrt.backends.fused.lowering import Lowering
 from kilnrt.backends.fused.tile_cache import TileCache
@@ -59,6 +60,7 @@ def assert_as_good_as_pytorch(found, model, inputs):
     ("seed", "dtype"), [(0, torch.half), (1, torch.half), (2, torch.float), (3, torch.half)], ids=str
 )
 def test_in_the_interpreter(name, seed, dtype, tmp_path, monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
     chooser, (model, shapes) = random.Random(seed), create(name, seed)
     monkeypatch.setattr(FusedBackend, "build", lambda _, region, target: InterpretedStep(region, tmp_path, chooser))
     parts = partitioned(model, shapes, BATCH if seed % 2 else 1 + seed, dtype)
@@ -67,6 +69,16 @@ def test_in_the_interpreter(name, seed, dtype, tmp_path, monkeypatch):
     for batch in (1, 3) if seed % 2 else [1 + seed]:
         inputs = [torch.randn(batch, *shape).to(dtype) for shape in shapes]
         assert_as_good_as_pytorch(program.run(inputs, (batch,) * (seed % 2)), model, inputs)
+
+
+def test_tf32_weights_make_up_for_what_tensor_cores_cut_off():
+    def cut(x):
+        return (x.view(torch.int32) & -0x2000).view(torch.float32).double()
+
+    x, weight = torch.randn(2, 200_000).abs()
+    exact = x.double() @ weight.double()
+    assert cut(x) @ cut(weight) / exact < 1 - 6e-4
+    assert abs(cut(x) @ cut(_for_tf32(weight)) / exact - 1) < 2e-5
 
 
 @needs_interpreter

@@ -121,7 +121,18 @@ class Product:
         weight = self.schedule.weight(self.weight)
         if gain := self.norm and arguments(self.norm)["weight"]:
             weight = (weight.float() * self.schedule.weight(gain)).to(self.dtype)
+        if self.dtype == torch.float32 and allows_tf32([self.node]):
+            weight = _for_tf32(weight)
         return (weight.movedim(1, -1) if self.channels_inner else weight).flatten(1)
+
+
+def _for_tf32(weight: torch.Tensor) -> torch.Tensor:
+    """Tensor cores cut FP32 down to TF32 without rounding, which would shrink every layer's result a little.
+
+    So the weights are rounded here, after gaining what the cut takes from the input on average.
+    """
+    bits = (weight * (1 + 2**-11 / (2 * math.log(2)))).contiguous().view(torch.int32)
+    return ((bits + 0x1000) & -0x2000).view(torch.float32)
 
 
 def pieces(columns: int) -> list[tuple[int, int]]:
