@@ -1,7 +1,9 @@
 """Partitioning, and choosing among plans."""
 
 import gc
+import itertools
 import json
+import math
 
 import pytest
 import torch
@@ -10,6 +12,7 @@ from torch import nn
 
 import kilnrt
 from kilnrt import Dim, Input, KilnError
+from kilnrt.backends.pytorch import TorchStep
 from kilnrt.backends.tensorrt.registry import CONVERTERS, Converter
 from kilnrt.core.events import PlanChosen, PlanDropped
 from kilnrt.ir.symbolic import size_range
@@ -82,6 +85,14 @@ def test_the_range_of_a_size_that_is_not_monotonic():
 )  # fmt: skip
 def test_the_error_measure(wanted, found, passes):
     assert (Expected.of(torch.tensor(wanted)).error(torch.tensor(found)) < 1e-3) is passes
+
+
+def test_a_program_that_is_wrong_only_now_and_then_is_refused(monkeypatch):
+    runs, run = itertools.count(1), TorchStep.run
+    monkeypatch.setattr("kilnrt.planner.checks._REPEAT_SECONDS", math.inf)
+    monkeypatch.setattr(TorchStep, "run", lambda *given: [y + (next(runs) % 20 == 0) for y in run(*given)])
+    with pytest.raises(KilnError, match="is off by"):
+        compile_on("cpu", mlp(), (X,))
 
 
 def test_inductor_runs_and_reloads(device, tmp_path):

@@ -53,11 +53,12 @@ def plain_engine(prepared: Prepared, options: Options, events: Events) -> bytes:
             if on_cpu
             else EngineStep(library, plan, layout, target.arrays)
         )
-        for check in checks.checks:
-            try:
+        try:
+            for check in checks.checks:
                 checks.verify(check, step.run, device.to_torch())
-            except VerificationError as error:
-                raise VerificationError(
-                    f"The engine does not give the model's answers: {error}. kilnrt.compile can use other back ends."
-                ) from None
+            checks.verify_again_and_again(step.run, device.to_torch())
+        except VerificationError as error:
+            raise VerificationError(
+                f"The engine does not give the model's answers: {error}. kilnrt.compile can use other back ends."
+            ) from None
     return bytes(plan)

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -16,6 +17,8 @@ from kilnrt.ir.tensors import placed
 from kilnrt.planner.accuracy import LIMITS, LOSS_FACTOR, Expected
 from kilnrt.planner.synthetic import Fill
 from kilnrt.reports.report import CheckReport
+
+_REPEATS, _REPEAT_SECONDS = 32, 0.5
 
 
 @dataclass(eq=False)
@@ -72,6 +75,15 @@ class Checks:
         check.errors = tuple(report.error for report in reports)
         nothing_returned = CheckReport(self.label(check), 0.0, floor)
         return max(reports, key=lambda report: report.error / (report.tolerance or 1), default=nothing_returned)
+
+    def verify_again_and_again(self, run: Callable[[list[Any], Sizes], list[Any]], device: torch.device) -> None:
+        """An engine with a race, or one that reads stale memory, is right on some runs and wrong on others."""
+        deadline = time.perf_counter() + _REPEAT_SECONDS
+        check = replace(self.checks[0], inputs=cache(self.checks[0].inputs))
+        for _ in range(_REPEATS):
+            self.verify(check, run, device)
+            if time.perf_counter() > deadline:
+                break
 
     def storable(self) -> Checks:
         """Without the user's data or the source. What the verified program lost stands in for the source's loss."""

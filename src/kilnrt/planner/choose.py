@@ -117,6 +117,7 @@ class Planner:
             for check in checks.usual + others:
                 report.checks.append(checks.verify(check, plan.executor.run, self._device.to_torch()))
                 advance(len(report.checks))
+            checks.verify_again_and_again(plan.executor.run, self._device.to_torch())
         self._rows[name].outcome = "chosen"
         report.regions = plan.partition.region_reports()
         report.refusals = [r for r in report.refusals if r.backend != name] + plan.partition.refusals
