@@ -47,6 +47,12 @@ class TestSizes:
         for count in [*range(1, 9)] * 3:
             assert_close(fast(x := rows(count, device)), model(x))
 
+    def test_a_range_of_one_and_two(self):
+        model = mlp()
+        fast = compile_on("cpu", model, [Input((Dim("batch", max=2), 16))])
+        for count in (1, 2):
+            assert_close(fast(x := rows(count, "cpu")), model(x))
+
     def test_a_branch_inside_the_range_refuses_its_size(self, device):
         model = Function(lambda m, x: m(x) * 2 if x.shape[0] == 3 else m(x), m=mlp()).to(device)
         fast = compile_on(device, model, [Input((BATCH, 16))])

@@ -26,6 +26,11 @@ def assume(condition: Any) -> None:
     torch._check(condition)
 
 
+def assume_at_most(size: torch.SymInt, maximum: int) -> None:
+    """torch takes every size to be at least 2, so a maximum of 2 would fix it there."""
+    assume(size <= max(maximum, 3))
+
+
 def fake_mode_of(values: Sequence[Any]) -> FakeTensorMode | None:
     return torch._guards.detect_fake_mode(values)
 
@@ -52,7 +57,7 @@ def new_size(mode: Any, name: str, hint: int, maximum: int) -> torch.SymInt:
     source = ConstantSource(name)
     symbol = mode.shape_env.create_symbol(hint, source, dynamic_dim=DimDynamic.DYNAMIC)
     size = mode.shape_env.create_symintnode(symbol, hint=hint, source=source)
-    assume(size <= maximum)
+    assume_at_most(size, maximum)
     return size
 
 

@@ -56,7 +56,7 @@ class _Flat(nn.Module):
                 if isinstance(name, str):
                     torch_private.assume(size == first.setdefault(name, size))
                     torch_private.assume(size >= dims[name].min)
-                    torch_private.assume(size <= dims[name].max)
+                    torch_private.assume_at_most(size, dims[name].max)
         leaves: list[tuple[str, Any]] = []
         buffers = dict(self.model.named_buffers())
         structure = describe(given.call(self.model, tensors), "result", _is_traced, leaves)
