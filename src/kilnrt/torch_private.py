@@ -26,7 +26,7 @@ def assume(condition: Any) -> None:
     torch._check(condition)
 
 
-def assume_at_most(size: torch.SymInt, maximum: int) -> None:
+def assume_at_most(size: Any, maximum: int) -> None:
     """torch takes every size to be at least 2, so a maximum of 2 would fix it there."""
     assume(size <= max(maximum, 3))
 
