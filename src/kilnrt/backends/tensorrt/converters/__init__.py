@@ -1,13 +1,7 @@
 """Importing this package registers the converters. An op without one is decomposed and offered again."""
 
-from kilnrt.backends.tensorrt.converters import (  # noqa: F401
-    activation,
-    arithmetic,
-    convolution,
-    indexing,
-    layout,
-    logic,
-    normalization,
-    products,
-    reduction,
-)
+import importlib
+import pkgutil
+
+for _module in pkgutil.iter_modules(__path__):
+    importlib.import_module(f"{__name__}.{_module.name}")
