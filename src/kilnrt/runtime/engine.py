@@ -46,6 +46,7 @@ class EngineStep:
     """Scratch memory is taken for each run, so the engines of a program share one area.
 
     Changing a context's shapes invalidates the graphs captured from it, so each graph has its own context.
+    `weights` are inputs of the engine that never change, by name.
     """
 
     def __init__(
@@ -56,7 +57,9 @@ class EngineStep:
         arrays: Arrays,
         kernel_cache: str | None = None,
         kernels: bytes = b"",
+        weights: dict[str, Any] | None = None,
     ) -> None:
+        self.weights = weights or {}
         self.library, self.plan, self.layout, self.arrays = library, plan, layout, arrays
         self._runtime = library.trt.Runtime(library.logger)
         if layout.dla_core is not None:
@@ -100,7 +103,8 @@ class EngineStep:
 
     def saved(self) -> tuple[dict[str, Any], dict[str, Any]]:
         kernels = {} if self._kernels is None else {"kernels": memoryview(self._kernels.serialize())}
-        return msgspec.to_builtins(self.layout), {"engine": memoryview(self.plan), **kernels}
+        weights = {name: self.arrays.to_bytes(array) for name, array in self.weights.items()}
+        return msgspec.to_builtins(self.layout), {"engine": memoryview(self.plan), **kernels, **weights}
 
     def _new_context(self, specialised: bool) -> _Context:
         trt, config = self.library.trt, None
@@ -115,6 +119,8 @@ class EngineStep:
         handle = self.engine.create_execution_context(config or allocation)
         if handle is None:
             raise self.library.failure("could not prepare the engine for this GPU")
+        for name, array in self.weights.items():
+            handle.set_tensor_address(name, self.arrays.pointer(array))
         return _Context(handle, config)
 
     def _resize(self, context: _Context, sizes: Sizes) -> None:

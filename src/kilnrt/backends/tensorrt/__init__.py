@@ -27,16 +27,20 @@ class TensorRTBackend(Backend):
         return refusal(graph, node, self.library)
 
     def build(self, region: Region, target: Target) -> EngineStep:
-        plan, layout = build_plan(region, self.library, self.options, target.device, target.events)
-        return self._load(plan, layout, target, b"")
+        weights: dict[str, Any] = {}
+        plan, layout = build_plan(region, self.library, self.options, target.device, target.events, outside=weights)
+        return self._load(plan, layout, target, b"", weights)
 
     def restore(self, saved: Saved, target: Target) -> EngineStep:
         layout = msgspec.convert(saved.settings, EngineLayout)
-        return self._load(saved.buffers["engine"], layout, target, saved.buffers.get("kernels", b""))
+        buffers = dict(saved.buffers)
+        plan, kernels = buffers.pop("engine"), buffers.pop("kernels", b"")
+        weights = {name: target.arrays.from_bytes(data) for name, data in buffers.items()}
+        return self._load(plan, layout, target, kernels, weights)
 
-    def _load(self, plan: Any, layout: EngineLayout, target: Target, kernels: bytes) -> EngineStep:
+    def _load(self, plan: Any, layout: EngineLayout, target: Target, kernels: bytes, weights: Any) -> EngineStep:
         def load() -> EngineStep:
-            return EngineStep(self.library, plan, layout, target.arrays, self.options.timing_cache, kernels)
+            return EngineStep(self.library, plan, layout, target.arrays, self.options.timing_cache, kernels, weights)
 
         with target.events.stage("load engine"):
             return interruptible(load, target.device, plan)

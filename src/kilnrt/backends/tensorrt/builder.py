@@ -32,8 +32,9 @@ def build_plan(
     device: Device,
     events: Events,
     names: tuple[Sequence[str], Sequence[str]] | None = None,
+    outside: dict[str, Any] | None = None,
 ) -> tuple[Any, EngineLayout]:
-    """The engine as a buffer, and how to call it."""
+    """The engine as a buffer, and how to call it. `outside` receives weights that the engine takes as inputs."""
     trt = library.trt
     library.errors.clear()
     builder = _new_builder(library)
@@ -41,6 +42,7 @@ def build_plan(
     typed = getattr(trt.NetworkDefinitionCreationFlag, "STRONGLY_TYPED", None)
     raw = builder.create_network(0 if typed is None else 1 << int(typed))
     net = Network(library, raw, region.graph, options, allows_tf32(region.graph.calls()))
+    net.outside, net.device = outside, device.to_torch()
     layout = replace(translate(net, region, names), dla_core=device.dla_core)
     if options.dump_dir is not None:
         _dump(net, Path(options.dump_dir))

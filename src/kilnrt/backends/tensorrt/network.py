@@ -13,6 +13,7 @@ from torch.fx import Node
 from kilnrt.backends.tensorrt.value import Operand, Size, Value
 from kilnrt.core import sizes
 from kilnrt.core.options import TensorRTOptions
+from kilnrt.core.spool import release
 from kilnrt.ir.graph import Graph
 from kilnrt.ir.nodes import tensors
 from kilnrt.ir.origins import origins
@@ -24,6 +25,7 @@ DTYPES = {
 }  # fmt: skip
 HALF_TYPES = (torch.float16, torch.bfloat16)
 _PREDICATES = ("EQUAL", "GREATER", "LESS", "ISINF", "ISNAN")
+_LARGE_WEIGHT = 1 << 18
 
 # Integer arithmetic alone: TensorRT has no float64 to repeat Python's rounding with.
 SIZE_OPERATIONS: dict[str, Callable[..., Any]] = {
@@ -37,9 +39,14 @@ SIZE_OPERATIONS: dict[str, Callable[..., Any]] = {
 
 
 class Network:
-    """`node` is the one being converted, and `dims` gives each dim as a scalar int64 `Value`."""
+    """`node` is the one being converted, and `dims` gives each dim as a scalar int64 `Value`.
+
+    If `outside` is a dict, large weights may be put into it and become inputs of the engine under their keys.
+    """
 
     node: Node
+    outside: dict[str, torch.Tensor] | None = None
+    device = torch.device("cpu")
 
     def __init__(self, library: Library, raw: Any, graph: Graph, options: TensorRTOptions, tf32: bool) -> None:
         self.library, self.trt, self.raw, self.graph, self.options = library, library.trt, raw, graph, options
@@ -232,8 +239,17 @@ class Network:
 
     def _split(self, x: Value) -> tuple[Value, Value]:
         """The leading bits, which TF32 holds exactly, and the rest."""
-        if x.constant is not None:
-            leading = x.constant.bfloat16().float()
-            return self.constant(leading), self.constant(x.constant - leading)
-        high = x.to(torch.bfloat16).to(torch.float32)
-        return high, x - high
+        if x.constant is None:
+            high = x.to(torch.bfloat16).to(torch.float32)
+            return high, x - high
+        # The builder holds several copies of each constant in host memory, and here there are two for each weight.
+        stays_outside = self.outside is not None and x.constant.numel() >= _LARGE_WEIGHT
+        whole = x.constant.to(self.device if stays_outside else "cpu")
+        release(self.graph.weights.memory)
+        leading, hold = whole.bfloat16().float(), self._from_outside if stays_outside else self.constant
+        return hold(leading), hold(whole - leading)
+
+    def _from_outside(self, weight: torch.Tensor) -> Value:
+        assert self.outside is not None
+        self.outside[name := f"weight_{len(self.outside)}"] = weight.contiguous()
+        return Value(self, weight.dtype, self.raw.add_input(name, self.trt_dtype(weight.dtype), tuple(weight.shape)))
