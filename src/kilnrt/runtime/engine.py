@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,7 @@ from kilnrt.core import sizes as size_math
 from kilnrt.core.files import atomic_write
 from kilnrt.core.signature import Sizes
 from kilnrt.runtime.arrays import Arrays
+from kilnrt.runtime.outline import Op
 from kilnrt.runtime.tensorrt_library import Library
 
 
@@ -31,6 +33,7 @@ class EngineLayout:
     carriers: tuple[Binding, ...]
     outputs: tuple[Binding, ...]
     dla_core: int | None = None
+    outline: tuple[Op, ...] = ()
 
 
 @dataclass
@@ -101,6 +104,12 @@ class EngineStep:
             raise self.library.failure("could not run the engine")
         return outputs
 
+    def layers(self) -> list[dict[str, Any]]:
+        """What TensorRT's inspector says of each layer, in the order in which they run."""
+        trt, inspector = self.library.trt, self.engine.create_engine_inspector()
+        layers = json.loads(inspector.get_engine_information(trt.LayerInformationFormat.JSON), strict=False)["Layers"]
+        return [{"Name": layer} if isinstance(layer, str) else layer for layer in layers]
+
     def saved(self) -> tuple[dict[str, Any], dict[str, Any]]:
         kernels = {} if self._kernels is None else {"kernels": memoryview(self._kernels.serialize())}
         weights = {name: self.arrays.to_bytes(array) for name, array in self.weights.items()}
@@ -119,6 +128,7 @@ class EngineStep:
         handle = self.engine.create_execution_context(config or allocation)
         if handle is None:
             raise self.library.failure("could not prepare the engine for this GPU")
+        handle.nvtx_verbosity = trt.ProfilingVerbosity.LAYER_NAMES_ONLY  # The detailed ranges slow each launch.
         for name, array in self.weights.items():
             handle.set_tensor_address(name, self.arrays.pointer(array))
         return _Context(handle, config)
