@@ -1,0 +1,100 @@
+"""python -m opinfo [--device cuda] [--jobs N] [--rounds N] [OPERATOR ...], with tests/ on the path."""
+
+import argparse
+import dataclasses
+import fnmatch
+import itertools
+import json
+import math
+import sys
+import time
+from collections import Counter, defaultdict
+from pathlib import Path
+
+from opinfo.samples import OPERATORS, VARIANTS, Request, listed
+from opinfo.workers import check_all
+
+# How many samples of each operator a round takes.
+_PER_ROUND = {"float32": 2, "float16": 1, "int64": 1, "bool": 1, "dynamic": 1, "extremes": 1, "wide": 1}
+_PACK_SAMPLES = 32
+
+
+def parse(arguments):
+    parser = argparse.ArgumentParser(prog="python -m opinfo")
+    parser.add_argument("operators", nargs="*", help="names or patterns, or a list's file name; default: all listed")
+    parser.add_argument("--device", default="cpu", help="cpu builds the engines, and cuda runs them too")
+    parser.add_argument("--jobs", type=int, default=1)
+    parser.add_argument("--rounds", type=int, default=1, help="each takes further samples of every operator")
+    parser.add_argument("--variants", nargs="+", choices=VARIANTS, default=list(_PER_ROUND))
+    parser.add_argument("--seconds", type=float, default=math.inf, help="stop then, and report what was done")
+    parser.add_argument("--refusals", action="store_true", help="list each refused sample")
+    parser.add_argument("--log", type=Path, help="a file for every outcome, as JSON lines")
+    return parser.parse_args(arguments)
+
+
+def chosen_operators(patterns):
+    """An operator that this version of torch lacks is left out."""
+    flags = listed()
+    names = flags if not patterns else [name for pattern in patterns for name in _matching(pattern)]
+    return {name: flags.get(name, frozenset()) for name in names if name in OPERATORS}
+
+
+def _matching(pattern):
+    if not (names := listed(pattern) if pattern.endswith(".txt") else fnmatch.filter(OPERATORS, pattern)):
+        sys.exit(f"No operator matches {pattern}.")
+    return names
+
+
+def packs(operators, variants, rounds):
+    """The samples that say the most come first. A pack holds one variant."""
+    for turn, variant in itertools.product(range(rounds), variants):
+        count = _PER_ROUND.get(variant, 1)
+        requests = [Request(*item, variant, turn * count, (turn + 1) * count) for item in operators.items()]
+        requests = [request for request in requests if request.dtype]
+        step = _PACK_SAMPLES // count
+        yield from (requests[start : start + step] for start in range(0, len(requests), step))
+
+
+def summarise(operators, outcomes):
+    """Prints the count, and returns whether all is well."""
+    kinds = defaultdict(Counter)
+    for outcome in outcomes:
+        kinds[outcome.operator][outcome.kind] += 1
+    good = "matched" if any(outcome.kind in ("matched", "wrong") for outcome in outcomes) else "built"
+    faulty = {name for name in operators if kinds[name]["wrong"] or kinds[name]["failed"]}
+    passed = {name for name in operators if kinds[name][good]} - faulty
+    absent = operators.keys() - passed - faulty
+    for label, names in (("Wrong or failed", faulty), ("No sample reached an engine", absent)):
+        if names:
+            print(f"{label} ({len(names)}): {' '.join(sorted(names))}")
+    for variant in dict.fromkeys(outcome.variant for outcome in outcomes):
+        own = [outcome for outcome in outcomes if outcome.variant == variant]
+        count = len({outcome.operator for outcome in own if outcome.kind == good} & passed)
+        samples = ", ".join(f"{number} {kind}" for kind, number in Counter(o.kind for o in own).most_common())
+        print(f"{variant:9} {count:3} operators; samples: {samples}")
+    distinct = len({OPERATORS[name].name for name in passed})
+    verb = "built wholly in TensorRT" + (" and matched" if good == "matched" else "")
+    print(f"{distinct} operators {verb} ({len(passed)} OpInfo entries, counting variants)", flush=True)
+    return not faulty and not absent
+
+
+def main(arguments=None, **settings):
+    given, started = parse(arguments), time.monotonic()
+    operators, outcomes, seconds = chosen_operators(given.operators), [], Counter()
+    work = packs(operators, given.variants, given.rounds)
+    for found, spent in check_all(work, given.device, given.jobs, started + given.seconds, **settings):
+        outcomes += found
+        seconds += spent
+        for o in found:
+            if o.kind in ("wrong", "failed") or (given.refusals and o.kind == "refused"):
+                print(f"{o.kind.upper()} {o.operator} {o.variant} {o.sample}: {o.detail}", flush=True)
+        if given.log:
+            with given.log.open("a") as log:
+                log.writelines(f"{json.dumps(dataclasses.asdict(outcome))}\n" for outcome in found)
+    stages = ", ".join(f"{stage} {spent:.0f}" for stage, spent in seconds.items())
+    print(f"{time.monotonic() - started:.0f} s; seconds in the workers: {stages}")
+    return 0 if summarise(operators, outcomes) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())
