@@ -7,15 +7,18 @@ import torch
 
 from kilnrt.ir.graph import Graph
 from kilnrt.ir.verifier import result_types, verify
+from kilnrt.passes.activations import raise_activations
 from kilnrt.passes.attention import simplify_attention
 from kilnrt.passes.batch_norm import fold_batch_norms
+from kilnrt.passes.biases import absorb_biases
 from kilnrt.passes.canonical import canonicalize
 from kilnrt.passes.constants import fold_constants
 from kilnrt.passes.duplicates import merge_duplicates
+from kilnrt.passes.norms import raise_norms
 from kilnrt.passes.precision import set_precision
 from kilnrt.passes.projections import merge_projections
-from kilnrt.passes.raising import raise_patterns
 from kilnrt.passes.selection import Selector
+from kilnrt.passes.spelled_attention import raise_attention
 
 
 def optimize(graph: Graph, precision: torch.dtype | None, fp32_ops: Selector, pinned: Selector) -> None:
@@ -24,9 +27,13 @@ def optimize(graph: Graph, precision: torch.dtype | None, fp32_ops: Selector, pi
     passes: dict[str, Callable[[Graph], None]] = {
         "canonicalize": canonicalize,
         "merge_duplicates": merge_duplicates,
-        "simplify_attention": simplify_attention,
-        "raise_patterns": partial(raise_patterns, keep=keep),
         "fold_constants": fold_constants,
+        "raise_activations": partial(raise_activations, keep=keep),
+        "raise_norms": partial(raise_norms, keep=keep),
+        "raise_attention": partial(raise_attention, keep=keep),
+        "simplify_attention": simplify_attention,
+        "absorb_biases": partial(absorb_biases, keep=keep),
+        "fold_reshaped_weights": fold_constants,
         "fold_batch_norms": partial(fold_batch_norms, keep=keep),
         "merge_projections": partial(merge_projections, keep=keep),
         "fold_derived_weights": fold_constants,
