@@ -6,6 +6,7 @@ from functools import partial
 import torch
 
 from kilnrt.ir.graph import Graph
+from kilnrt.ir.nodes import aten
 from kilnrt.ir.verifier import result_types, verify
 from kilnrt.passes.activations import raise_activations
 from kilnrt.passes.attention import simplify_attention
@@ -32,6 +33,7 @@ def optimize(graph: Graph, precision: torch.dtype | None, fp32_ops: Selector, pi
         "raise_norms": partial(raise_norms, keep=keep),
         "raise_attention": partial(raise_attention, keep=keep),
         "simplify_attention": simplify_attention,
+        "products_with_folded_weights": lambda graph: canonicalize(graph, graph.calls(aten.matmul.default)),
         "absorb_biases": partial(absorb_biases, keep=keep),
         "fold_reshaped_weights": fold_constants,
         "fold_batch_norms": partial(fold_batch_norms, keep=keep),
