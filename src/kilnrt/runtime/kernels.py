@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import weakref
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -16,6 +17,7 @@ from kilnrt.core.cuda import checked
 from kilnrt.core.signature import Sizes
 from kilnrt.runtime.arrays import Arrays
 from kilnrt.runtime.engine import Binding
+from kilnrt.runtime.outline import Op
 
 _ALIGNMENT = 256
 _MAX_REMEMBERED_SIZES = 256
@@ -52,7 +54,10 @@ class Matrix:
 
 @dataclass(frozen=True)
 class Launch:
-    """`ahead` is the offset and the length of the constants that it fetches into L2 for a later kernel."""
+    """`ahead` is the offset and the length of the constants that it fetches into L2 for a later kernel.
+
+    `ops` names those of the layout's outline that it computes.
+    """
 
     binary: int
     buffers: tuple[int, ...]
@@ -60,6 +65,7 @@ class Launch:
     sizes: tuple[size_math.Expr, ...]
     matrices: tuple[Matrix, ...]
     blocks: size_math.Expr
+    ops: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -76,6 +82,7 @@ class KernelLayout:
     temporaries: tuple[size_math.Expr, ...]
     launches: tuple[Launch, ...]
     overlap: bool
+    outline: tuple[Op, ...] = ()
 
 
 class KernelStep:
@@ -83,7 +90,8 @@ class KernelStep:
         self.layout, self.binaries, self.constants, self.arrays = layout, binaries, constants, arrays
         self._plans: dict[Sizes, _Plan] = {}
 
-    def run(self, inputs: list[Any], sizes: Sizes) -> list[Any]:
+    def run(self, inputs: list[Any], sizes: Sizes, announce: Callable[[int], None] | None = None) -> list[Any]:
+        """`announce` is told the number of each launch just before it."""
         arrays = self.arrays
         if sizes not in self._plans:
             if len(self._plans) >= _MAX_REMEMBERED_SIZES:
@@ -94,7 +102,8 @@ class KernelStep:
         outputs = [arrays.empty(shape, dtype) for shape, dtype in plan.outputs]
         arena = arrays.empty([plan.arena_bytes], "uint8")
         borders = [arrays.pointer(array) for array in (*inputs, *outputs)]
-        plan.launch(np.concatenate([borders, plan.constants, plan.offsets + arrays.pointer(arena)]), arrays.stream())
+        pointers = np.concatenate([borders, plan.constants, plan.offsets + arrays.pointer(arena)])
+        plan.launch(pointers, arrays.stream(), announce)
         return outputs
 
     def reserve(self, sizes: Sizes) -> None:
@@ -163,14 +172,16 @@ class _Plan:
         self._pointer_slots = np.array(pointer_slots, np.int64)
         self._buffers = self._arguments[self._pointer_slots]
 
-    def launch(self, pointers: np.ndarray, stream: int) -> None:
+    def launch(self, pointers: np.ndarray, stream: int, announce: Callable[[int], None] | None) -> None:
         self._arguments[self._pointer_slots] = pointers[self._buffers]
         for slot, (buffer, shape, box) in self._matrices.items():
             if self._maps.get(slot, (None,))[0] != (pointer := int(pointers[buffer])):
                 self._maps[slot] = pointer, _tensor_map(pointer, shape, box)
                 self._addresses[slot] = self._maps[slot][1].getPtr()
         base, handle = self._addresses.ctypes.data, driver.CUstream(stream)
-        for config, function, first in self._launches:
+        for number, (config, function, first) in enumerate(self._launches):
+            if announce:
+                announce(number)
             config.hStream = handle
             checked(driver.cuLaunchKernelEx(config, function, base + 8 * first, 0))
 

@@ -7,13 +7,16 @@ from dataclasses import dataclass, field
 
 import torch
 import torch.nn.functional as F
+from torch.fx import Node
 
 from kilnrt.backends.fused.fusion import schedule
 from kilnrt.backends.fused.kernels import attention, mean, pointwise, product, product_tiles, search
 from kilnrt.backends.fused.kernels.tiles import Gpu, Tile
 from kilnrt.backends.fused.source import Kernel
+from kilnrt.backends.fused.support import NORMS
 from kilnrt.backends.fused.tasks import Buffer, Task
-from kilnrt.ir.nodes import dtype_name, value
+from kilnrt.ir.nodes import ancestors, dtype_name, is_computed, value
+from kilnrt.ir.outline import outline
 from kilnrt.ir.region import Region
 from kilnrt.runtime.engine import Binding
 from kilnrt.runtime.kernels import KernelLayout, Launch
@@ -54,6 +57,7 @@ class Lowering:
                 (family, dict(zip(family.kernels[family.tiles[0]].buffers, kernel.buffers, strict=True)))
             )
         self.families = list(families.values())
+        self._outline, self._ops = outline(region), list(map(self._computed_by, self.schedule.tasks))
 
     def kernel(self, family: Family, tile: Tile) -> Kernel:
         if tile not in family.kernels:
@@ -79,12 +83,11 @@ class Lowering:
                 ("*", b.count, b.dtype.itemsize) for b in list(numbers)[len(borders) + len(self._offsets) :]
             ),
             launches=tuple(
-                Launch(
-                    positions[family], tuple(map(numbers.__getitem__, buffers)), ahead, k.sizes, k.matrices, k.blocks
-                )
-                for (family, _), k, buffers, ahead in zip(self._members, kernels, used, self._ahead, strict=True)
+                Launch(positions[f], tuple(map(numbers.__getitem__, own)), ahead, k.sizes, k.matrices, k.blocks, ops)
+                for (f, _), k, own, ahead, ops in zip(self._members, kernels, used, self._ahead, self._ops, strict=True)
             ),
             overlap=(self.gpu.capability or 0) >= 90,
+            outline=self._outline,
         )
 
     def pack_constants(self, device: torch.device) -> torch.Tensor:
@@ -112,6 +115,16 @@ class Lowering:
                 self._ahead[previous], previous = append(own.values()), number
         append(buffer for _, own in self._members for buffer in own.values())
         return torch.cat(parts)
+
+    def _computed_by(self, task: Task) -> tuple[str, ...]:
+        """A kernel that only sums a stored value's rows does so for the norms that read it."""
+
+        def is_read(node: Node) -> bool:
+            return node in self.schedule.stored and not (node is task.root and task.stores)
+
+        nodes = [node for node in ancestors([task.root], stop=is_read) if is_computed(node) and not is_read(node)]
+        norms = [user for user in task.root.users if user.target in NORMS and not task.stores]
+        return tuple(node.name for node in (*nodes, *norms))
 
     def _generate(self, task: Task, tile: Tile) -> Kernel:
         return _TEMPLATES[task.kind][1](self.schedule, task, tile, self.gpu)
