@@ -132,12 +132,12 @@ def test_a_bad_engine_is_dropped(relu_converter, convert, reason):
     relu_converter(convert)
     model, events = mlp().cuda(), []
     fast = kilnrt.compile(
-        model, (x := torch.randn(4, 16).cuda(),), backends=["tensorrt", "eager"], on_event=events.append
+        model, (x := torch.randn(4, 16).cuda(),), backends=["tensorrt", "eager"], repair=False, on_event=events.append
     )
     assert_close(fast(x), model(x))
     dropped, chosen = (event for event in events if isinstance(event, PlanDropped | PlanChosen))
     assert (dropped.plan, chosen.plan) == ("tensorrt", "eager") and reason in dropped.reason
-    for build in (kilnrt.build_engine, lambda *given: compile_on("cuda", *given)):
+    for build in (kilnrt.build_engine, lambda *given: compile_on("cuda", *given, repair=False)):
         with pytest.raises(KilnError, match=reason):
             build(model, (x,))
 

@@ -7,6 +7,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
+from weakref import WeakValueDictionary
 
 import torch
 from torch.fx import Node
@@ -21,15 +22,16 @@ from kilnrt.runtime.program import Step
 
 
 class Target:
-    """Where one plan is built. Its regions keep in `shared` what they need only once, such as a weight.
+    """Where plans are built. Regions keep in `shared` what they need only once, such as a weight.
 
-    Tuning stops at `deadline`, by `time.perf_counter`.
+    `steps` lets a plan take over a region that another has built. Tuning stops at `deadline`, by `time.perf_counter`.
     """
 
     def __init__(self, device: Device, options: Options, events: Events, deadline: float = math.inf) -> None:
         self.device, self.options, self.events, self.deadline = device, options, events, deadline
         self.arrays = TorchArrays(device.to_torch())
         self.shared: dict[Any, Any] = {}
+        self.steps: WeakValueDictionary[Any, Step] = WeakValueDictionary()
 
 
 @dataclass(frozen=True)

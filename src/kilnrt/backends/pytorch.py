@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -72,6 +72,11 @@ class TorchBackend(Backend):
                 target.shared[name] = torch.nn.Parameter(tensor, requires_grad=False)
             weights[name] = target.shared[name]
         return TorchStep(serialize.to_module(graph, weights), self._compiled, device, on_host)
+
+
+def evaluate(region: Region, values: Mapping[fx.Node, Any], sizes: Sizes, target: Target) -> list[Any]:
+    """Run a region once, in eager PyTorch. `values` holds its inputs."""
+    return TorchBackend(compiled=False).build(region, target).run([values[node] for node in region.inputs], sizes)
 
 
 def _is_filter_of(user: fx.Node, weight: fx.Node) -> bool:

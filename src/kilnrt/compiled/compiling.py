@@ -27,6 +27,7 @@ from kilnrt.passes import optimize
 from kilnrt.passes.selection import Selector
 from kilnrt.planner.checks import Checks
 from kilnrt.planner.choose import Planner
+from kilnrt.planner.measured import measured_dims
 from kilnrt.planner.plan import build_plan, split
 from kilnrt.planner.reference import Reference
 from kilnrt.reports.report import Report
@@ -113,9 +114,8 @@ def plan_model(
 ) -> CompiledModel:
     report.reference = checks.reference
     plan = Planner(graph, checks, device, options, events, report).choose(started)
-    graph.weights.include(
-        node for region in plan.partition.regions if region.backend != "tensorrt" for node in region.body
-    )
+    read_again = [region for region in plan.partition.regions if region.backend != "tensorrt" or measured_dims(region)]
+    graph.weights.include(node for region in read_again for node in region.body)
     release(graph.weights.memory)
     report.seconds = events.stage_seconds | {"total": time.perf_counter() - started}
     contents = Contents(

@@ -20,7 +20,7 @@ from kilnrt.core.options import Options
 from kilnrt.ir.serialize import decode_graph
 from kilnrt.planner.accuracy import coarsest_precision
 from kilnrt.planner.choose import verify_usual
-from kilnrt.planner.plan import backend_named
+from kilnrt.planner.plan import restore_step
 from kilnrt.reports.report import Report
 from kilnrt.runtime.executor import Executor
 from kilnrt.runtime.program import Instruction, Program
@@ -70,9 +70,7 @@ def _restore(
     target, instructions = Target(device, contents.options, events), []
     for step in manifest.steps:
         own = {key: buffers[name] for key, name in step.members.items()}
-        restored = backend_named(step.backend, contents.options).restore(
-            Saved(step.settings, own, contents.weights.__getitem__), target
-        )
+        restored = restore_step(step.backend, Saved(step.settings, own, contents.weights.__getitem__), target)
         instructions.append(Instruction(step.backend, restored, step.inputs, step.outputs, step.capturable))
     inputs = range(len(contents.signature.inputs + contents.signature.state))
     executor = Executor(Program(inputs, instructions, manifest.outputs), target.arrays, contents.options.cuda_graphs)

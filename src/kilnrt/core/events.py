@@ -42,12 +42,21 @@ class PlanDropped:
 
 
 @dataclass(frozen=True)
+class PlanRepaired:
+    """A dropped plan was changed at `origin`, and is tried again."""
+
+    plan: str
+    origin: str
+    remedy: str
+
+
+@dataclass(frozen=True)
 class PlanChosen:
     plan: str
     latency_ms: float | None
 
 
-Event = PhaseStarted | PhaseAdvanced | PhaseFinished | PlanDropped | PlanChosen
+Event = PhaseStarted | PhaseAdvanced | PhaseFinished | PlanDropped | PlanRepaired | PlanChosen
 Listener = Callable[[Event], object]
 
 

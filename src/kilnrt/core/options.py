@@ -51,6 +51,7 @@ class Options:
     fp32_ops: tuple[str, ...] = ()
     min_block_size: int = 3
     require_full_compilation: bool = False
+    repair: bool = True
     cuda_graphs: int = DEFAULT_GRAPH_LIMIT
     cache: bool | str = True
     tensorrt: TensorRTOptions = TensorRTOptions()

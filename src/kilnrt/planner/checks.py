@@ -33,6 +33,12 @@ class Check:
     errors: tuple[float, ...] = ()
 
 
+class Mismatch(VerificationError):
+    def __init__(self, message: str, check: Check) -> None:
+        super().__init__(message)
+        self.check = check
+
+
 @dataclass
 class Checks:
     """The first of `checks` is at the usual sizes. `exact` says which results must match to the bit."""
@@ -63,13 +69,13 @@ class Checks:
         reports = []
         for index, name in enumerate([*signature.result_names, *written]):
             if mismatch := check.expected[index].mismatch(results[index]):
-                raise VerificationError(f"on {self.label(check)}, {name} {mismatch}")
+                raise Mismatch(f"on {self.label(check)}, {name} {mismatch}", check)
             error, tolerance = (check.expected[index].error(results[index]), 0.0 if self.exact[index] else floor)
             if tolerance and error > floor:
                 tolerance = min(max(LOSS_FACTOR * check.losses()[index], floor), cap)
             if error > tolerance:
-                raise VerificationError(
-                    f"on {self.label(check)}, {name} is off by {error:.1e}, where {tolerance:.1e} is allowed"
+                raise Mismatch(
+                    f"on {self.label(check)}, {name} is off by {error:.1e}, where {tolerance:.1e} is allowed", check
                 )
             reports.append(CheckReport(self.label(check), error, tolerance))
         check.errors = tuple(report.error for report in reports)

@@ -4,19 +4,25 @@ from __future__ import annotations
 
 import math
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from functools import partial
+from dataclasses import dataclass, field
+from functools import cached_property, partial
 
 from kilnrt.backends.base import Target
 from kilnrt.core.device import Device
 from kilnrt.core.errors import BuildError, VerificationError, summary
-from kilnrt.core.events import Events, PlanChosen, PlanDropped
+from kilnrt.core.events import Events, PlanChosen, PlanDropped, PlanRepaired
 from kilnrt.core.options import Options
 from kilnrt.ir.graph import Graph
+from kilnrt.ir.origins import where
 from kilnrt.ir.tensors import placed
-from kilnrt.planner.checks import Checks
+from kilnrt.planner import mixing
+from kilnrt.planner.checks import Checks, Mismatch
+from kilnrt.planner.measured import measure, measured_dims
+from kilnrt.planner.partition import Partition
 from kilnrt.planner.plan import Plan, build_plan, split
+from kilnrt.planner.repair import Failure, Repairer
 from kilnrt.planner.timing import interleaved_ms
 from kilnrt.reports.report import CheckReport, PlanReport, Report
 from kilnrt.runtime.executor import Executor
@@ -24,7 +30,9 @@ from kilnrt.runtime.executor import Executor
 # A later back end must win by more than the noise: the earlier ones load faster.
 _NOISE = 0.01
 # Inductor takes longest to compile, and gained at most 1.8 times on eager in a CUDA graph in the benchmark.
-_INDUCTOR_REACH = 2
+_REACH = 2
+# Without a time_budget, a repair that only promises speed gets this long, and must promise this gain.
+_REPAIR_SECONDS, _REPAIR_GAIN = 60, 0.05
 
 
 def verify_usual(executor: Executor, checks: Checks, device: Device) -> list[CheckReport]:
@@ -36,14 +44,31 @@ def verify_usual(executor: Executor, checks: Checks, device: Device) -> list[Che
         return [checks.verify(check, executor.run, device.to_torch()) for check in checks.usual]
 
 
+@dataclass(eq=False)
+class _Candidate:
+    """`reports` and `errors` are those of the usual checks. `failure` is one that a repair has yet to look at."""
+
+    row: PlanReport
+    partition: Partition | None = None
+    plan: Plan | None = None
+    reports: list[CheckReport] = field(default_factory=list)
+    errors: list[tuple[float, ...]] = field(default_factory=list)
+    failure: Failure | None = None
+    repairer: Repairer | None = None
+
+    @property
+    def works(self) -> bool:
+        return self.plan is not None and self.row.outcome == "slower"
+
+
 class Planner:
     def __init__(
         self, graph: Graph, checks: Checks, device: Device, options: Options, events: Events, report: Report
     ) -> None:
         self._graph, self._checks, self._device = graph, checks, device
         self._options, self._events, self._report = options, events, report
-        self._plans: dict[str, Plan] = {}
-        self._rows: dict[str, PlanReport] = {}
+        self._target = Target(device, options, events)
+        self._candidates: dict[str, _Candidate] = {}
         self._wrong = False
 
     def choose(self, started: float) -> Plan:
@@ -51,94 +76,193 @@ class Planner:
         options = self._options
         if options.require_full_compilation:
             split(self._graph, "tensorrt", options).require_full()
-        deadline = started + (math.inf if options.time_budget is None else options.time_budget)
-        for name in self._candidates():
-            self._rows[name] = PlanReport(name)
-            if reason := self._reason_to_skip(name, deadline):
-                self._rows[name].outcome, self._rows[name].reason = "skipped", reason
+        self._target.deadline = started + (math.inf if options.time_budget is None else options.time_budget)
+        for name in self._names():
+            candidate = self._candidates[name] = _Candidate(PlanReport(name))
+            if reason := self._reason_to_skip(name):
+                candidate.row.outcome, candidate.row.reason = "skipped", reason
                 continue
-            with self._events.stage(f"plan {name}"), self._dropping(name):
-                self._build(name, deadline)
-        self._time()
-        self._report.plans = list(self._rows.values())
-        order = list(self._plans)
-        for name in sorted(order, key=lambda n: (self._rows[n].latency_ms or 0) * (1 + _NOISE) ** order.index(n)):
-            with self._dropping(name):
-                return self._confirm(name)
-        raise self._failure()
+            with self._events.stage(f"plan {name}"), self._dropping(candidate):
+                self._try(candidate)
+        self._report.plans = [candidate.row for candidate in self._candidates.values()]
+        while True:
+            for candidate in self._candidates.values():
+                self._repair(candidate)
+            self._time()
+            if not (working := self._working()):
+                raise self._failure()
+            best = min(working, key=lambda c: (c.row.latency_ms or 0) * (1 + _NOISE) ** working.index(c))
+            with self._dropping(best):
+                return self._confirm(best)
 
-    def _candidates(self) -> tuple[str, ...]:
+    def _names(self) -> Iterator[str]:
+        """Lazily, since a mixed plan is tried only if the fused one left work over."""
         backends = self._options.backends
         if self._device.type == "dla":
-            return ("tensorrt",)
-        if self._device.type == "cpu" and backends != ("inductor",):
+            backends = ("tensorrt",)
+        elif self._device.type == "cpu" and backends != ("inductor",):
             self._report.notes.append("There is no GPU in use, so PyTorch runs the optimised graph on the CPU.")
-            return ("eager",)
-        return backends
+            backends = ("eager",)
+        for name in backends:
+            fused = self._candidates.get("fused")
+            mixes = fused and fused.works and fused.plan and mixing.has_leftovers(fused.plan)
+            yield name
+            if mixes and f"fused+{name}" in mixing.WORTHWHILE:
+                yield f"fused+{name}"
 
-    def _reason_to_skip(self, name: str, deadline: float) -> str | None:
-        if self._plans and time.perf_counter() > deadline:
+    def _working(self) -> list[_Candidate]:
+        return [candidate for candidate in self._candidates.values() if candidate.works]
+
+    def _best_ms(self) -> float:
+        self._time()
+        return min((candidate.row.latency_ms or math.inf for candidate in self._working()), default=math.inf)
+
+    def _is_far_ahead_of_eager(self) -> bool:
+        eager = self._candidates.get("eager")
+        return eager is not None and eager.works and self._best_ms() * _REACH < (eager.row.latency_ms or 0)
+
+    def _reason_to_skip(self, name: str) -> str | None:
+        if self._working() and time.perf_counter() > self._target.deadline:
             return "time_budget was spent"
-        if name == "inductor" and "eager" in self._plans and self._options.time_budget is None:
-            self._time()
-            latencies = {other: self._rows[other].latency_ms or math.inf for other in self._plans}
-            if min(latencies.values()) * _INDUCTOR_REACH < latencies["eager"]:
-                return f"another plan is over {_INDUCTOR_REACH} times as fast as eager; a time_budget overrides this"
+        has_budget = self._options.time_budget is not None
+        if name == "inductor" and not has_budget and self._is_far_ahead_of_eager():
+            return f"another plan is over {_REACH} times as fast as eager; a time_budget overrides this"
+        if name in mixing.WORTHWHILE and (fused := self._candidates["fused"].plan):
+            needed = _NOISE if has_budget else mixing.WORTHWHILE[name]
+            ideal = self._latencies({name: mixing.without_leftovers(fused, self._target)} | self._executors())
+            if ideal and ideal.pop(name) > (1 - needed) * min(ideal.values()):
+                return f"what the fused plan leaves to PyTorch is too little to gain {needed:.0%}"
         return None
 
-    def _build(self, name: str, deadline: float) -> None:
-        start = time.perf_counter()
-        parts = split(self._graph, name, self._options)
+    @cached_property
+    def _measured(self) -> Graph:
+        return measure(self._graph, self._checks, Target(self._device, self._options, self._events))
+
+    def _try(self, candidate: _Candidate) -> None:
+        name, options = candidate.row.name, self._options
+        fused = self._candidates["fused"].partition if name in mixing.WORTHWHILE else None
+        # From the fused plan's own graph, a mixed plan gets the same fused regions, which are built already.
+        parts = split(fused.graph if fused else self._graph if name == "eager" else self._measured, name, options)
         self._report.refusals += parts.refusals if name in ("tensorrt", "fused") else []
-        is_idle = name != "eager" and all(region.backend != name for region in parts.regions)
-        if is_idle and len(self._options.backends) > 1:
+        count = sum(region.backend == name.split("+")[-1] for region in parts.regions)
+        if fused and (not count or (count > mixing.MAX_REGIONS and options.time_budget is None)):
+            many = f"it needs {count} more builds; a time_budget overrides this"
+            candidate.row.outcome, candidate.row.reason = "skipped", many if count else "it is the fused plan again"
+        elif not count and name != "eager" and len(options.backends) > 1:
             raise BuildError("it takes no part of the model")
-        plan = build_plan(parts, Target(self._device, self._options, self._events, deadline))
-        reports = verify_usual(plan.executor, self._checks, self._device)
-        self._plans[name] = plan
-        self._rows[name].build_seconds = time.perf_counter() - start
-        self._rows[name].error = max((report.error for report in reports), default=None)
+        else:
+            self._build(candidate, parts)
+
+    def _build(self, candidate: _Candidate, parts: Partition) -> None:
+        start, row = time.perf_counter(), candidate.row
+        candidate.partition, candidate.plan, row.latency_ms = parts, None, None
+        try:
+            candidate.plan = build_plan(parts, self._target)
+            candidate.reports = verify_usual(candidate.plan.executor, self._checks, self._device)
+        finally:
+            row.build_seconds = (row.build_seconds or 0) + time.perf_counter() - start
+        candidate.errors = [check.errors for check in self._checks.usual]
+        row.outcome, row.reason = "slower", ""
+        row.error = max((report.error for report in candidate.reports), default=None)
+
+    def _repair(self, candidate: _Candidate) -> None:
+        row = candidate.row
+        while failure := candidate.failure:
+            if candidate.repairer is None:
+                hurried = self._working() and self._options.time_budget is None
+                deadline = time.perf_counter() + _REPAIR_SECONDS if hurried else self._target.deadline
+                candidate.repairer = Repairer(row.name, self._checks, self._target, deadline)
+            repairer, reason = candidate.repairer, self._reason_not_to_repair(candidate, candidate.repairer)
+            candidate.failure = None
+            if not reason:
+                with self._events.stage(f"repair {row.name}"):
+                    try:
+                        parts = repairer.mended(failure)
+                    except Exception as error:
+                        reason = summary(error)
+                    else:
+                        last = repairer.repairs[-1]
+                        self._events.send(PlanRepaired(row.name, last.origins[0], last.remedy))
+                        with self._dropping(candidate):
+                            self._build(candidate, parts)
+            if reason:
+                candidate.plan = None
+                row.reason += f". Not repaired: {reason}"
+
+    def _reason_not_to_repair(self, candidate: _Candidate, repairer: Repairer) -> str | None:
+        if not self._working():
+            return None
+        if repairer.is_spent:
+            return "the time for it was spent; a larger time_budget allows more"
+        best, has_budget = self._best_ms(), self._options.time_budget is not None
+        if (latency := candidate.row.latency_ms) is not None:
+            gain = _NOISE if has_budget else _REPAIR_GAIN
+            return "it is no faster than a plan that works" if latency > (1 - gain) * best else None
+        if not has_budget and self._is_far_ahead_of_eager():
+            return f"another plan is over {_REACH} times as fast as eager; a time_budget overrides this"
+        return None
+
+    def _executors(self) -> dict[str, Executor]:
+        return {c.row.name: c.plan.executor for c in self._working() if c.plan}
 
     def _time(self) -> None:
-        if self._device.type != "cpu" and self._plans and self._checks.checks:
-            device, usual = self._device.to_torch(), self._checks.usual[-1]
-            inputs = placed(usual.inputs(), self._checks.signature, device)
-            calls = {name: partial(plan.executor.run, inputs, usual.sizes) for name, plan in self._plans.items()}
-            with self._events.stage("time plans"):
-                for name, latency in interleaved_ms(calls, device).items():
-                    self._rows[name].latency_ms = latency
+        """A plan that gives wrong answers is timed too, to learn whether it is worth repairing."""
+        wrong = (c for c in self._candidates.values() if c.failure and isinstance(c.failure.error, Mismatch))
+        executors = self._executors() | {c.row.name: c.plan.executor for c in wrong if c.plan}
+        if any(self._candidates[name].row.latency_ms is None for name in executors):
+            for name, latency in self._latencies(executors).items():
+                self._candidates[name].row.latency_ms = latency
 
-    def _confirm(self, name: str) -> Plan:
+    def _latencies(self, executors: Mapping[str, Executor]) -> dict[str, float]:
+        if self._device.type == "cpu" or not self._checks.checks:
+            return {}
+        device, usual = self._device.to_torch(), self._checks.usual[-1]
+        inputs = placed(usual.inputs(), self._checks.signature, device)
+        calls = {name: partial(executor.run, inputs, usual.sizes) for name, executor in executors.items()}
+        with self._events.stage("time plans"):
+            return interleaved_ms(calls, device)
+
+    def _confirm(self, candidate: _Candidate) -> Plan:
         """The other sizes are checked on the winner alone, since each can cost a compilation."""
-        plan, checks, report = self._plans[name], self._checks, self._report
+        plan, checks, report, row = candidate.plan, self._checks, self._report, candidate.row
+        assert plan is not None
         others = [check for check in checks.checks if check not in checks.usual]
-        with self._events.stage("verify", len(checks.checks)) as advance, plan.executor.capturing("never"):
-            report.checks = []
-            for check in checks.usual + others:
+        for check, errors in zip(checks.usual, candidate.errors, strict=True):
+            check.errors = errors
+        with self._events.stage("verify", len(others)) as advance, plan.executor.capturing("never"):
+            report.checks = list(candidate.reports)
+            for done, check in enumerate(others, 1):
                 report.checks.append(checks.verify(check, plan.executor.run, self._device.to_torch()))
-                advance(len(report.checks))
+                advance(done)
             checks.verify_again_and_again(plan.executor.run, self._device.to_torch())
-        self._rows[name].outcome = "chosen"
+        row.outcome = "chosen"
         report.regions = plan.partition.region_reports()
-        report.refusals = [r for r in report.refusals if r.backend != name] + plan.partition.refusals
+        report.refusals = [r for r in report.refusals if r.backend not in row.name.split("+")] + plan.partition.refusals
+        mended = (c for c in self._candidates.values() if c is candidate or c.works)
+        report.repairs = [repair for c in mended if c.repairer for repair in c.repairer.repairs]
         failures = {replayer.failure for replayer in plan.executor.replayers if replayer.failure}
         report.notes += [f"Some steps run without a CUDA graph, because capturing them failed: {f}" for f in failures]
-        self._events.send(PlanChosen(name, self._rows[name].latency_ms))
+        report.notes += _measured_notes(plan.partition)
+        self._events.send(PlanChosen(row.name, row.latency_ms))
         return plan
 
     @contextmanager
-    def _dropping(self, name: str) -> Iterator[None]:
+    def _dropping(self, candidate: _Candidate) -> Iterator[None]:
         """Engines can fail to build, fail to load or be silently wrong. Each costs one plan, not the compilation."""
         try:
             yield
         except Exception as error:
+            row = candidate.row
             self._wrong |= isinstance(error, VerificationError)
-            self._plans.pop(name, None)
-            self._rows[name].outcome, self._rows[name].reason = "dropped", summary(error)
-            self._events.send(PlanDropped(name, summary(error)))
+            row.outcome, row.reason = "dropped", summary(error)
+            if candidate.partition and row.name != "eager" and self._options.repair:
+                candidate.failure = Failure(candidate.partition, candidate.plan, error)
+            else:
+                candidate.plan = None
+            self._events.send(PlanDropped(row.name, row.reason))
 
     def _failure(self) -> Exception:
-        reasons = "".join(f"\n  {row.name}: {row.reason}" for row in self._rows.values())
+        reasons = "".join(f"\n  {row.name}: {row.reason}" for row in self._report.plans)
         advice = [self._checks.advice] if self._checks.advice else []
         if any(dim.min <= 1 for dim in self._graph.signature.dims):
             advice.append(
@@ -147,7 +271,17 @@ class Planner:
             )
         if self._wrong and self._checks.precision in ("float16", "bfloat16"):
             advice.append("If the error is from rounding, name the sensitive ops in fp32_ops, or use fp32.")
-        if "eager" not in self._rows:
+        if "eager" not in self._candidates:
             advice.append('With "eager" among the backends, PyTorch can run the model.')
         message = f"No plan gives the model's answers:{reasons}\n{' '.join(advice)}".rstrip()
         return VerificationError(message) if self._wrong else BuildError(message)
+
+
+def _measured_notes(parts: Partition) -> list[str]:
+    used = {node for region in parts.regions for node in measured_dims(region)}
+    return [
+        f"The data decides a size in {where(node)}. What follows is compiled for {dim.min} to {dim.max}, "
+        "and runs in PyTorch at other sizes."
+        for dim, node in zip(parts.graph.signature.dims, parts.graph.dims.values(), strict=True)
+        if node in used
+    ]

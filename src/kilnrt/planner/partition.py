@@ -1,10 +1,12 @@
-"""Splits a graph into the fewest regions that one back end and PyTorch can share."""
+"""Splits a graph into the fewest regions that some back ends and PyTorch can share."""
 
 from __future__ import annotations
 
 import heapq
-from collections import Counter
+from collections import Counter, defaultdict
+from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch.fx import Node
@@ -13,12 +15,16 @@ from kilnrt.backends.base import Backend
 from kilnrt.core.errors import BuildError
 from kilnrt.core.options import Options
 from kilnrt.ir.graph import Graph
-from kilnrt.ir.nodes import is_computed, is_random, is_weight, op_name, producer, tensors
+from kilnrt.ir.nodes import aten, is_computed, is_random, is_size, is_weight, op_name, producer, tensors
 from kilnrt.ir.origins import where
 from kilnrt.ir.region import Region
 from kilnrt.passes.decompose import decompose_refused
 from kilnrt.passes.selection import Selector
+from kilnrt.planner.measured import DECIDES_SIZE, carve, measurements
 from kilnrt.reports.report import Refusal, RegionReport
+
+# Keys in a node's metadata, set by a repair: why each back end may not have it, and that its value must be stored.
+BARRED, EXPOSED = "barred", "exposed"
 
 _HOST = "host"  # PyTorch, outside of any CUDA graph.
 _CONTROL_FLOW = (torch.ops.higher_order.cond, torch.ops.higher_order.while_loop)
@@ -47,44 +53,85 @@ class Partition:
         ]
 
 
-def partition(source: Graph, name: str, backend: Backend, options: Options) -> Partition:
+def partition(source: Graph, backends: Mapping[str, Backend], options: Options) -> Partition:
     """Works on a copy of the graph, in which refused ops are decomposed where that helps."""
-    graph = source.copy()
-    pinned = Selector(options.torch_executed_ops if name not in ("eager", "inductor") else ())
+    graph, offers = source.copy(), _Offers(backends, options)
+    for count, (name, backend) in enumerate(backends.items(), 1):
+        pinned, so_far = offers.pinned[name], list(backends)[:count]
+        if not pinned.names:
+            backend.prepare(graph)
+        decompose_refused(graph, partial(offers.all_refuse, so_far, graph), pinned)
+    return arrange(graph, backends, options)
 
-    def reason(node: Node) -> str | None:
-        if pinned(node):
-            return "torch_executed_ops names it"
-        return _needs_host(graph, node) or backend.refusal(graph, node)
 
-    if not pinned.names:
-        backend.prepare(graph)
-    decompose_refused(graph, lambda node: reason(node) is not None, pinned)
-    nodes = list(filter(is_computed, graph.fx.nodes))
-    reasons = {node: found for node in nodes if (found := reason(node))}
-    labels = {node: name if node not in reasons else _HOST if _needs_host(graph, node) else "eager" for node in nodes}
-    groups = _schedule(labels, name)
-    if name in ("tensorrt", "fused") and reasons and not options.require_full_compilation:
-        for group in groups:
-            if labels[group[0]] == name and len(group) < options.min_block_size:
-                reasons |= dict.fromkeys(group, f"its block is under min_block_size={options.min_block_size}")
-                labels |= dict.fromkeys(group, "eager")
-        groups = _schedule(labels, name)
+def arrange(graph: Graph, backends: Mapping[str, Backend], options: Options) -> Partition:
+    """Each back end gets what those before it left, and PyTorch gets the rest."""
+    offers, nodes = _Offers(backends, options), list(filter(is_computed, graph.fx.nodes))
+    needs = {node: _needs(graph, node) for node in nodes}
+    labels = {node: _HOST if _needs_host(graph, node) or measurements(graph, [node]) else "eager" for node in nodes}
+    refusals, left = [], nodes
+    for name in backends:
+        reasons = {node: found for node in left if (found := offers.refusal(name, graph, node))}
+        taken = labels | {node: name for node in left if node not in reasons}
+        is_shared = bool(reasons) or len(left) < len(nodes)
+        if is_shared and (name in ("tensorrt", "fused") or len(backends) > 1) and not options.require_full_compilation:
+            for group in _schedule(taken, needs, list(backends)):
+                if taken[group[0]] == name and len(group) < options.min_block_size:
+                    reasons |= dict.fromkeys(group, f"its block is under min_block_size={options.min_block_size}")
+        labels |= {node: name for node in left if node not in reasons}
+        left = [node for node in left if node in reasons]
+        refusals += [Refusal(name, op_name(n), where(n), reasons[n]) for n in left if producer(n) is n]
 
     regions = []
-    for group in groups:
-        label, inside = labels[group[0]], set(group)
-        outputs = [node for node in group if not inside.issuperset(node.users)]
-        regions.append(Region(graph, "eager" if label == _HOST else label, group, outputs, label != _HOST))
+    for group in _schedule(labels, needs, list(backends)):
+        label = labels[group[0]]
+        regions.append(carve(graph, "eager" if label == _HOST else label, group, results_of(group), label != _HOST))
     if leftovers := [item for item in graph.outputs if item not in labels and item not in graph.inputs]:
-        regions.append(Region(graph, "eager", [], leftovers, not any(_is_on_host(graph, item) for item in leftovers)))
-    refusals = [Refusal(name, op_name(n), where(n), reasons[n]) for n in nodes if n in reasons and producer(n) is n]
+        regions.append(carve(graph, "eager", [], leftovers, not any(_is_on_host(graph, item) for item in leftovers)))
     return Partition(graph, regions, refusals)
+
+
+def results_of(group: list[Node]) -> list[Node]:
+    """The values that leave a group of nodes."""
+    inside = set(group)
+    return [
+        node
+        for node in group
+        if not inside.issuperset(node.users) or EXPOSED in node.meta or (DECIDES_SIZE in node.meta and not node.users)
+    ]
+
+
+class _Offers:
+    def __init__(self, backends: Mapping[str, Backend], options: Options) -> None:
+        self.backends = backends
+        self.pinned = {
+            name: Selector(options.torch_executed_ops if name not in ("eager", "inductor") else ()) for name in backends
+        }
+
+    def refusal(self, name: str, graph: Graph, node: Node) -> str | None:
+        if self.pinned[name](node):
+            return "torch_executed_ops names it"
+        barred = producer(node).meta.get(BARRED, {}).get(name)
+        return barred or _needs_host(graph, node) or self.backends[name].refusal(graph, node)
+
+    def all_refuse(self, names: list[str], graph: Graph, node: Node) -> bool:
+        return all(self.refusal(name, graph, node) for name in names)
+
+
+def _needs(graph: Graph, node: Node) -> set[Node]:
+    """The computed nodes that must run before this one."""
+    sources = {*node.all_input_nodes, *(() if DECIDES_SIZE in producer(node).meta else measurements(graph, [node]))}
+    sources |= {dim for source in sources if is_size(source) for dim in source.all_input_nodes}
+    return set(filter(is_computed, sources))
 
 
 def _needs_host(graph: Graph, node: Node) -> str | None:
     node = producer(node)
     operands = [node, *node.all_input_nodes]
+    if getattr(node.target, "namespace", "") == "kilnrt":
+        return f"it runs on the host, as {op_name(node).removesuffix('.default')}"
+    if DECIDES_SIZE in node.meta or node.target is aten._assert_scalar.default:
+        return "it decides or checks a size that depends on the data"
     if any(map(graph.depends_on_data, operands)):
         return "a size or a number depends on the data"
     if any(_is_on_host(graph, operand) for operand in operands):
@@ -101,15 +148,18 @@ def _is_on_host(graph: Graph, node: object) -> bool:
     return any(t.device != graph.device and (t.ndim > 0 or not is_weight(node)) for t in tensors(node))
 
 
-def _schedule(labels: dict[Node, str], preferred: str) -> list[list[Node]]:
+def _schedule(labels: dict[Node, str], needs: dict[Node, set[Node]], preferred: list[str]) -> list[list[Node]]:
     """Takes every node of one label that is ready before it turns to the next. Either side may go first."""
-    others = [label for label in ("eager", _HOST) if label != preferred]
-    schedules = (_greedy(labels, order) for order in ([preferred, *others], [*others, preferred]))
+    others = [label for label in ("eager", _HOST) if label not in preferred]
+    schedules = (_greedy(labels, needs, order) for order in ([*preferred, *others], [*others, *preferred]))
     return min(schedules, key=len)
 
 
-def _greedy(labels: dict[Node, str], order: list[str]) -> list[list[Node]]:
-    waiting = {node: sum(source in labels for source in node.all_input_nodes) for node in labels}
+def _greedy(labels: dict[Node, str], needs: dict[Node, set[Node]], order: list[str]) -> list[list[Node]]:
+    waiting, users = {node: len(needs[node]) for node in labels}, defaultdict(list)
+    for node in labels:
+        for source in needs[node]:
+            users[source].append(node)
     ready = {label: [node for node in labels if labels[node] == label and not waiting[node]] for label in order}
     groups = []
     while any(ready.values()):
@@ -117,10 +167,9 @@ def _greedy(labels: dict[Node, str], order: list[str]) -> list[list[Node]]:
             group = []
             while queue:
                 group.append(node := heapq.heappop(queue))
-                for user in node.users:
-                    if user in labels:
-                        waiting[user] -= 1
-                        if not waiting[user]:
-                            heapq.heappush(ready[labels[user]], user)
+                for user in users[node]:
+                    waiting[user] -= 1
+                    if not waiting[user]:
+                        heapq.heappush(ready[labels[user]], user)
             groups += [group] if group else []
     return groups

@@ -1,31 +1,44 @@
-"""Builds one plan: a back end takes what it can, and PyTorch runs the rest."""
+"""Builds one plan: its back ends take what they can, in turn, and PyTorch runs the rest."""
 
 from __future__ import annotations
 
 import itertools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
-from kilnrt.backends.base import Backend, Target
+from torch.fx import Node
+
+from kilnrt.backends.base import Backend, Saved, Target
 from kilnrt.backends.fused import FusedBackend
 from kilnrt.backends.pytorch import TorchBackend
 from kilnrt.backends.tensorrt import TensorRTBackend
-from kilnrt.core.errors import BuildError
+from kilnrt.backends.torch_arrays import TorchArrays
+from kilnrt.core.errors import BuildError, summary
 from kilnrt.core.options import Options
 from kilnrt.ir.graph import Graph
-from kilnrt.ir.nodes import op_name
-from kilnrt.ir.origins import where
+from kilnrt.ir.nodes import tensors
 from kilnrt.ir.region import Region
+from kilnrt.planner.measured import measured_dims
 from kilnrt.planner.partition import Partition, partition
-from kilnrt.reports.report import Refusal
 from kilnrt.runtime.executor import Executor
+from kilnrt.runtime.measured import MeasuredStep
 from kilnrt.runtime.program import Instruction, Program, Step
 
 
 @dataclass
 class Plan:
+    """The program has one instruction for each region."""
+
     partition: Partition
     executor: Executor
+
+
+class RegionFailed(BuildError):
+    """`built` keeps the steps before it alive, so that a repaired plan need not build them again."""
+
+    def __init__(self, message: str, region: Region, built: list[Instruction]) -> None:
+        super().__init__(message)
+        self.region, self.built = region, built
 
 
 def backend_named(name: str, options: Options) -> Backend:
@@ -34,8 +47,13 @@ def backend_named(name: str, options: Options) -> Backend:
     return FusedBackend() if name == "fused" else TorchBackend(compiled=name == "inductor")
 
 
-def split(graph: Graph, name: str, options: Options) -> Partition:
-    return partition(graph, name, backend_named(name, options), options)
+def backends_in(plan: str, options: Options) -> dict[str, Backend]:
+    """A plan is named after its back ends, as in "tensorrt" or "fused+tensorrt"."""
+    return {name: backend_named(name, options) for name in plan.split("+")}
+
+
+def split(graph: Graph, plan: str, options: Options) -> Partition:
+    return partition(graph, backends_in(plan, options), options)
 
 
 def build_plan(parts: Partition, target: Target) -> Plan:
@@ -47,24 +65,47 @@ def build_plan(parts: Partition, target: Target) -> Plan:
         slots.update(zip(items, assigned, strict=True))
         return assigned
 
-    inputs, instructions = assign(parts.graph.inputs), []
+    inputs = assign(parts.graph.inputs)
+    instructions: list[Instruction] = []
     for region in parts.regions:
-        step = _build_step(region, parts, target)
-        reads = tuple(slots[node] for node in region.inputs)
-        instructions.append(Instruction(region.backend, step, reads, assign(region.outputs), region.capturable))
-    program = Program(inputs, instructions, [slots[item] for item in parts.graph.outputs])
-    return Plan(parts, Executor(program, target.arrays, target.options.cuda_graphs))
+        try:
+            step = build_step(region, target)
+        except Exception as error:
+            raise RegionFailed(summary(error), region, instructions) from error
+        read = tuple(slots[node] for node in reads(region))
+        instructions.append(Instruction(region.backend, step, read, assign(region.outputs), region.capturable))
+    return Plan(parts, executor_for(Program(inputs, instructions, [slots[o] for o in parts.graph.outputs]), target))
 
 
-def _build_step(region: Region, parts: Partition, target: Target) -> Step:
-    """A region that TensorRT fails on goes to PyTorch, unless it is the whole model."""
-    try:
-        return backend_named(region.backend, target.options).build(region, target)
-    except BuildError as error:
-        if region.backend != "tensorrt" or not parts.refusals:
-            raise
-        first = region.nodes[0]
-        reason = f"its block of {len(region.nodes)} nodes failed: {error}"
-        parts.refusals.append(Refusal(region.backend, op_name(first), where(first), reason))
-        region.backend = "eager"
-        return _build_step(region, parts, target)
+def executor_for(program: Program, target: Target) -> Executor:
+    """Each has its own pool of memory for CUDA graphs, which goes when it does."""
+    return Executor(program, TorchArrays(target.arrays.device), target.options.cuda_graphs)
+
+
+def reads(region: Region) -> list[Node]:
+    """What a region's step takes."""
+    return [*region.inputs, *measured_dims(region)]
+
+
+def build_step(region: Region, target: Target) -> Step:
+    graph = region.graph
+    types = [(t.dtype, *map(graph.expr, t.shape)) for node in region.inputs for t in tensors(node)]
+    key = region.backend, str(region.extract()), str(types), graph.signature.dims
+    if (step := target.steps.get(key)) is None:
+        step = backend_named(region.backend, target.options).build(region, target)
+        if count := len(measured_dims(region)):
+            fallback = TorchBackend(compiled=False).build(region, target)
+            step = MeasuredStep(step, fallback, [(dim.min, dim.max) for dim in graph.signature.dims[-count:]])
+        if region.backend != "eager":
+            target.steps[key] = step
+    return step
+
+
+def restore_step(backend: str, saved: Saved, target: Target) -> Step:
+    if "fallback" not in saved.settings:
+        return backend_named(backend, target.options).restore(saved, target)
+    step, fallback = (
+        restore_step(name, replace(saved, settings=saved.settings[key]), target)
+        for name, key in ((backend, "step"), ("eager", "fallback"))
+    )
+    return MeasuredStep(step, fallback, saved.settings["ranges"])

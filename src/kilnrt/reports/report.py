@@ -29,6 +29,18 @@ class Refusal:
     reason: str
 
 
+@dataclass(frozen=True)
+class Repair:
+    """A fault of a back end in one plan, narrowed to `nodes` nodes. `origins` says where in the model they are."""
+
+    plan: str
+    ops: tuple[str, ...]
+    origins: tuple[str, ...]
+    nodes: int
+    fault: str
+    remedy: str
+
+
 @dataclass
 class PlanReport:
     """`outcome` is "chosen", "slower", "dropped" or "skipped". The last two have a `reason`."""
@@ -57,6 +69,7 @@ class Report:
     reference: str = ""
     regions: list[RegionReport] = field(default_factory=list)
     refusals: list[Refusal] = field(default_factory=list)
+    repairs: list[Repair] = field(default_factory=list)
     plans: list[PlanReport] = field(default_factory=list)
     checks: list[CheckReport] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
@@ -74,6 +87,7 @@ class Report:
         sections = {
             f"Device: {printable(self.device)}\nPrecision: {printable(self.precision)}": None,
             "Plans": self._plans(),
+            "Repairs": self._repairs(),
             "Regions": self._regions(),
             "Refused": self._refusals(),
             f"Checked against {printable(self.reference)}": self._checks(),
@@ -89,6 +103,10 @@ class Report:
             for p in self.plans
         ]  # fmt: skip
         return table(("plan", "ms", "error", "build s", "outcome"), rows) if rows else ""
+
+    def _repairs(self) -> str:
+        rows = [(r.plan, _some(r.ops), _some(r.origins), r.remedy, r.fault) for r in self.repairs]
+        return table(("plan", "ops", "in", "remedy", "fault"), rows) if rows else ""
 
     def _regions(self) -> str:
         rows = [
@@ -109,6 +127,10 @@ class Report:
 
     def _seconds(self) -> str:
         return ", ".join(f"{stage} {seconds:.1f} s" for stage, seconds in self.seconds.items())
+
+
+def _some(names: tuple[str, ...], most: int = 3) -> str:
+    return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")
 
 
 def _shown(number: float | None, form: str) -> str | None:

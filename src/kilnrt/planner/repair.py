@@ -1,0 +1,211 @@
+"""Narrows a back end's failure to the fewest nodes, and changes the plan there. It knows no back end by name."""
+
+from __future__ import annotations
+
+import math
+import time
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from torch import fx
+from torch.fx import Node
+
+from kilnrt.backends.base import Target
+from kilnrt.core.errors import BuildError, summary
+from kilnrt.ir.graph import Graph
+from kilnrt.ir.nodes import is_weight, op_name, tensors
+from kilnrt.ir.origins import where
+from kilnrt.ir.region import Region
+from kilnrt.ir.tensors import placed
+from kilnrt.planner import remedies
+from kilnrt.planner.accuracy import LIMITS
+from kilnrt.planner.checks import Checks, Mismatch, same_draws
+from kilnrt.planner.narrow import failing_alone, shortest_run
+from kilnrt.planner.partition import Partition, arrange
+from kilnrt.planner.plan import Plan, RegionFailed, backends_in, build_step
+from kilnrt.planner.probe import Probe, operations, part
+from kilnrt.reports.report import Repair
+
+_MAX_ROUNDS, _MAX_PROBES = 12, 120
+# After this many faults of one op, its other nodes are not tried one by one.
+_REPEATED = 3
+# A part is at fault if it shows this share of its region's error.
+_SHARE = 1 / 8
+
+
+@dataclass
+class Failure:
+    """`plan` is there if it was built, and failed when it ran."""
+
+    partition: Partition
+    plan: Plan | None
+    error: Exception
+
+
+@dataclass
+class _Fault:
+    """Without a `probe`, the region fails to build or to load. With one, its error is over `limit`."""
+
+    region: Region
+    description: str
+    probe: Probe | None = None
+    limit: float = 0.0
+
+
+class Repairer:
+    """Mends one plan, a fault at a time. Past `deadline` it builds nothing, and moves all that is still suspect."""
+
+    def __init__(self, plan: str, checks: Checks, target: Target, deadline: float) -> None:
+        self.repairs: list[Repair] = []
+        self.deadline = deadline
+        self._plan, self._checks, self._target = plan, checks, target
+        self._eager = Target(target.device, target.options, target.events)
+        self._rounds = self._probes = self._passed = 0
+        self._runs_seen: Counter[Any] = Counter()
+
+    @property
+    def is_spent(self) -> bool:
+        return self._probes >= _MAX_PROBES or time.perf_counter() > self.deadline
+
+    def mended(self, failure: Failure) -> Partition:
+        """The plan without one fault. Raises `BuildError` if there is no cure."""
+        self._rounds += 1
+        if self._rounds > _MAX_ROUNDS:
+            raise BuildError(f"it still fails after {_MAX_ROUNDS} repairs")
+        graph, options = failure.partition.graph, self._target.options
+        fault = self._locate(failure)
+        nodes = operations(fault.region.nodes)
+        guilty = self._wrong_alone(graph, fault, nodes) if fault.probe else self._unbuildable(graph, fault, nodes)
+        if guilty:
+            self._cure(graph, fault, guilty, [], alone=True)
+        else:
+            run = shortest_run(nodes, lambda some: not self.is_spent and self._fails(graph, fault, some))
+            self._cure(graph, fault, run, self._twins(graph, run), alone=len(run) == 1)
+        parts = arrange(graph, backends_in(self._plan, options), options)
+        if all(region.backend == "eager" for region in parts.regions):
+            raise BuildError("the time to narrow it ran out" if self.is_spent else "no part of the model would be left")
+        return parts
+
+    def _locate(self, failure: Failure) -> _Fault:
+        error, plan, checks = failure.error, failure.plan, self._checks
+        if isinstance(error, RegionFailed) and error.region.backend != "eager":
+            return _Fault(error.region, str(error))
+        if plan is None:
+            raise BuildError("no compiled part is at fault")
+        graph, device = plan.partition.graph, self._target.arrays.device
+        floor, cap = LIMITS[checks.precision]
+        for check in [error.check] if isinstance(error, Mismatch) else checks.checks:
+            probe = Probe(placed(check.inputs(), checks.signature, device), check.sizes, self._target, self._eager)
+            try:
+                checks.verify(check, lambda *_, probe=probe: probe.values(graph, graph.outputs), device)  # type: ignore[misc]
+            except Exception:
+                raise BuildError("PyTorch fails on the same graph too") from None
+            errors = {
+                region: self._error(probe.error, graph, region, instruction.step)
+                for region, instruction in zip(plan.partition.regions, plan.executor.program.instructions, strict=True)
+                if region.backend != "eager"
+            }
+            if errors and (worst := max(errors.values())) > floor:
+                region = max(errors, key=errors.__getitem__)
+                return _Fault(region, summary(error), probe, min(max(worst * _SHARE, floor), cap))
+        raise BuildError("no part of it is wrong by itself")
+
+    def _wrong_alone(self, graph: Graph, fault: _Fault, nodes: list[Node]) -> list[Node]:
+        """One build with every value exposed finds each wrong op. It hides a wrong fusion."""
+        if self.is_spent or fault.probe is None:
+            return []
+        self._probes += 1
+        try:
+            with same_draws(self._checks.draws_random):
+                errors = fault.probe.own_errors(graph, fault.region.backend, nodes)
+        except Exception:  # So many results need not build, or fit.
+            return []
+        return [node for node, error in errors.items() if error > fault.limit]
+
+    def _unbuildable(self, graph: Graph, fault: _Fault, nodes: list[Node]) -> list[Node]:
+        """A model repeats few kinds of node, so one of each is tried, and the builds are small."""
+        kinds = {node: _kind(graph, node) for node in nodes}
+        samples = sorted({kind: node for node, kind in reversed(kinds.items())}.values())
+        counts: Counter[Any] = Counter()
+        found = set()
+
+        def fails(some: Sequence[Node]) -> bool:
+            untried = [node for node in some if counts[_family(node)] < _REPEATED]
+            return bool(untried) and not self.is_spent and self._fails(graph, fault, untried)
+
+        for node in failing_alone(samples, fails):
+            found.add(kinds[node])
+            counts[_family(node)] += 1
+            if len(counts) >= _REPEATED and not self._passed:
+                raise BuildError("the back end fails on every op")
+        everywhere = operations(node for node in graph.calls() if node.target in {family[0] for family in counts})
+        return [node for node in everywhere if _kind(graph, node) in found or counts[_family(node)] >= _REPEATED]
+
+    def _twins(self, graph: Graph, run: Sequence[Node]) -> list[Sequence[Node]]:
+        """The other runs of the same ops, once such a run has failed twice: the model repeats the faulty block."""
+        pattern = tuple(map(_family, run))
+        self._runs_seen[pattern] += 1
+        if self._runs_seen[pattern] < 2:
+            return []
+        nodes = operations(graph.calls())
+        families, taken, twins = tuple(map(_family, nodes)), set(run), []
+        for start in range(len(nodes)):
+            if families[start : start + len(run)] == pattern and taken.isdisjoint(nodes[start : start + len(run)]):
+                twins.append(nodes[start : start + len(run)])
+                taken.update(twins[-1])
+        return list(twins)
+
+    def _cure(self, graph: Graph, fault: _Fault, nodes: Sequence[Node], twins: list[Any], alone: bool) -> None:
+        backend, everywhere = fault.region.backend, sorted({*nodes, *(node for twin in twins for node in twin)})
+        ops, origins = (tuple(dict.fromkeys(map(name, everywhere))) for name in (op_name, where))
+        options = {
+            "broke the fusion": None if alone else remedies.break_fusion,
+            "raised to FP32": remedies.raise_precision if remedies.can_raise_precision(everywhere) else None,
+        }
+        for remedy, change in options.items():  # noqa: B007
+            if change and not self.is_spent and self._helps(graph, fault, nodes, change):
+                change(graph, everywhere)
+                break
+        else:
+            if self._target.options.require_full_compilation:
+                raise BuildError(f"{ops[0]} in {origins[0]} is at fault, and require_full_compilation keeps it there")
+            remedy = f"moved out of {backend}"
+            remedies.bar(everywhere, backend, "it was moved to repair the plan")
+        self.repairs.append(Repair(self._plan, ops, origins, len(everywhere), fault.description, remedy))
+
+    def _helps(self, graph: Graph, fault: _Fault, nodes: Sequence[Node], change: Callable[..., list[Node]]) -> bool:
+        trial = graph.copy()
+        copies = dict(zip(graph.fx.nodes, trial.fx.nodes, strict=True))
+        return not self._fails(trial, fault, change(trial, [copies[node] for node in nodes]))
+
+    def _fails(self, graph: Graph, fault: _Fault, nodes: Sequence[Node]) -> bool:
+        self._probes += 1
+        region = part(graph, fault.region.backend, nodes)
+        if fault.probe:
+            failed = self._error(fault.probe.error, graph, region) > fault.limit
+        else:
+            failed = bool(self._error(lambda: not build_step(region, self._target)))
+        self._passed += not failed
+        return failed
+
+    def _error(self, measure: Callable[..., float], *arguments: Any) -> float:
+        try:
+            with same_draws(self._checks.draws_random):
+                return measure(*arguments)
+        except Exception:
+            return math.inf
+
+
+def _family(node: Node) -> tuple[Any, ...]:
+    return (node.target, *(t.dtype for item in (node, *node.all_input_nodes) for t in tensors(item)))
+
+
+def _kind(graph: Graph, node: Node) -> str:
+    """Nodes of one kind differ only in their weights' values and in their neighbours."""
+
+    def described(item: Node) -> Any:
+        return is_weight(item), [(t.dtype, *map(graph.expr, t.shape)) for t in tensors(item)] or graph.expr(item)
+
+    return str((node.target, fx.map_arg((node.args, node.kwargs), described)))

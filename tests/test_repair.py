@@ -1,0 +1,199 @@
+"""A back end that fails is narrowed to the nodes at fault, and keeps the rest."""
+
+import itertools
+import random
+
+import pytest
+import torch
+from faulty import BuiltByTensorRT, Faulty, install
+from support import Function, assert_close, backends_of, mlp, relative_error
+from torch import nn
+
+import kilnrt
+from kilnrt import Dim, Input, KilnError
+from kilnrt.backends.tensorrt.registry import CONVERTERS, Converter
+from kilnrt.core.events import PhaseStarted, PlanRepaired
+from kilnrt.ir.nodes import aten, only_user, value
+from kilnrt.ir.origins import origins
+from kilnrt.planner.narrow import failing_alone, shortest_run
+
+
+def deep(layers=100, odd=(61,), device="cpu"):
+    """Residual layers, so that a fault in any of them reaches the result."""
+
+    def layer(number):
+        activation = nn.Softplus() if number in odd else nn.Tanh()
+        return Function(lambda linear, f, x: x + f(linear(x)) * 0.3, linear=nn.Linear(16, 16), activation=activation)
+
+    return nn.Sequential(*map(layer, range(layers))).to(device).eval()
+
+
+def compiled(monkeypatch, backend, model, inputs=None, **options):
+    install(monkeypatch, inductor=backend)
+    return kilnrt.compile(model, inputs or (torch.randn(4, 16),), device="cpu", backends="inductor", **options)
+
+
+def wrong_softplus(node, _):
+    return (lambda y: y - 1) if node.target is aten.softplus.default else None
+
+
+def moved_ops(report):
+    return [region.ops for region in report.regions if region.backend == "eager"]
+
+
+def register(monkeypatch, op, convert):
+    monkeypatch.setitem(CONVERTERS, op, [Converter(convert, None, {})])
+
+
+def int8_convolution(net, x, weight, bias, stride, padding, *_):
+    """TensorRT for RTX 1.6 does not build this for Hopper."""
+    scale = net.constant(1 / 32, x.dtype)
+
+    def rounded(tensor):
+        quantized = net.layer("quantize", tensor, scale, net.trt.DataType.INT8).get_output(0)
+        return net.output(net.layer("dequantize", quantized, scale, net.trt_dtype(x.dtype)), x.dtype)
+
+    channels, _, *window = weight.static_shape
+    empty, offsets = net.weights(None, x.dtype), net.weights(bias.constant, x.dtype)
+    layer = net.layer("convolution_nd", rounded(x), channels, window, empty, offsets, padding_nd=padding)
+    layer.set_input(1, rounded(weight).tensor)
+    return net.output(layer, x.dtype)
+
+
+def unbuildable(net, x, *_):
+    """Every layer is accepted. Only the builder finds that the assertion cannot hold."""
+    net.layer("assertion", net.constant(False), "never")
+    return net.activation(x, "SOFTPLUS", alpha=1, beta=1)
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_the_searches(seed):
+    chooser, tests = random.Random(seed), []
+    items = range(chooser.randint(4, 500))
+    start = chooser.randrange(len(items) - 3)
+    run = items[start : start + chooser.randint(1, 3)]
+    assert shortest_run(items, lambda some: tests.append(some) or set(run) <= set(some)) == run
+    assert len(tests) <= 2 * len(items).bit_length() + 6
+    guilty = sorted(chooser.sample(items, 3))
+    assert list(failing_alone(items, lambda some: bool(set(guilty) & set(some)))) == guilty
+
+
+def test_a_wrong_op_among_100_layers_is_moved_alone(monkeypatch, tmp_path):
+    backend, model, events = Faulty(wrong_softplus), deep(), []
+    fast = compiled(monkeypatch, backend, model, on_event=events.append)
+    assert_close(fast(x := torch.randn(4, 16)), model(x))
+    assert moved_ops(fast.report) == [{"aten.softplus.default": 1}] and len(backend.regions) <= 4
+    (repair,) = fast.report.repairs
+    assert repair.origins[0].startswith("61.activation") and repair.remedy == "moved out of inductor"
+    assert "61.activation" in str(fast.report) and PlanRepaired("inductor", *repair.origins, repair.remedy) in events
+    fast.save(tmp_path / "model.kiln")
+    assert kilnrt.load(tmp_path / "model.kiln", device="cpu").report.repairs == [repair]
+
+
+def test_all_wrong_ops_are_found_in_one_round(monkeypatch):
+    fast = compiled(monkeypatch, Faulty(wrong_softplus), deep(12, odd=(2, 5, 9)))
+    assert [repair.nodes for repair in fast.report.repairs] == [3]
+
+
+def test_a_wrong_fusion_is_broken_and_nothing_moves(monkeypatch):
+    def fault(node, is_stored):
+        is_fused = not is_stored and node.target is aten.linear.default
+        return (lambda y: -y) if is_fused and only_user(node).target is aten.softplus.default else None
+
+    model = deep(12, odd=(2, 4, 7, 9))
+    fast = compiled(monkeypatch, Faulty(fault), model)
+    assert_close(fast(x := torch.randn(4, 16)), model(x))
+    assert backends_of(fast.report) == ["inductor"]
+    assert [(r.remedy, r.nodes) for r in fast.report.repairs] == [("broke the fusion", 2), ("broke the fusion", 6)]
+
+
+def test_an_op_that_is_wrong_in_fp16_alone_is_raised(monkeypatch):
+    def fault(node, _):
+        return (lambda y: y * 2) if origins(node)[0].module == "3.linear" and value(node).dtype == torch.half else None
+
+    def in_products(node, is_stored):
+        return fault(node, is_stored) if node.target is aten.linear.default else None
+
+    model = deep(6, odd=())
+    fast = compiled(monkeypatch, Faulty(in_products), model, precision="fp16")
+    assert relative_error(fast(x := torch.randn(4, 16)), model(x)) < 5e-3
+    assert backends_of(fast.report) == ["inductor"]
+    assert [(r.remedy, r.ops) for r in fast.report.repairs] == [("raised to FP32", ("aten.linear.default",))]
+
+
+def test_a_fault_at_the_largest_size_only(monkeypatch):
+    def fault(node, _):
+        return (lambda y: y + (len(y) == 8)) if node.target is aten.softplus.default else None
+
+    model = deep(4, odd=(1,))
+    fast = compiled(monkeypatch, Faulty(fault), model, [Input((Dim("batch", opt=3, max=8), 16))])
+    assert_close(fast(x := torch.randn(8, 16)), model(x))
+    assert "batch=8" in fast.report.repairs[0].fault
+
+
+@pytest.mark.parametrize("spoil", [lambda y, run: y + (run % 5 == 4), lambda y, run: y[99]], ids=["race", "crash"])
+def test_a_fault_that_comes_and_goes_or_raises(monkeypatch, spoil):
+    runs = itertools.count()
+
+    def fault(node, _):
+        return (lambda y: spoil(y, next(runs))) if node.target is aten.softplus.default else None
+
+    fast = compiled(monkeypatch, Faulty(fault), deep(6, odd=(3,)))
+    assert moved_ops(fast.report) == [{"aten.softplus.default": 1}]
+
+
+def test_an_op_with_several_results_moves_with_them(monkeypatch):
+    def fault(node, _):
+        return (lambda y: (y[0] + 1, y[1])) if node.target is aten.topk.default else None
+
+    model = Function(lambda m, n, x: n(m(x).topk(16).values), m=mlp(), n=mlp())
+    assert compiled(monkeypatch, Faulty(fault), model).report.repairs[0].ops == ("aten.topk.default",)
+
+
+def test_a_real_build_failure_among_100_layers(monkeypatch):
+    register(monkeypatch, aten.softplus.default, unbuildable)
+    fast = compiled(monkeypatch, backend := BuiltByTensorRT(), deep())
+    assert moved_ops(fast.report) == [{"aten.softplus.default": 1}] and len(backend.regions) <= 12
+    assert "could not build the engine" in fast.report.repairs[0].fault
+
+
+def test_a_back_end_that_builds_nothing_is_given_up_soon(monkeypatch):
+    backend = Faulty(lambda node, _: 1 / 0)
+    with pytest.raises(KilnError, match="Not repaired: the back end fails on every op"):
+        compiled(monkeypatch, backend, deep(20, odd=(3,)))
+    assert len(backend.regions) <= 10
+
+
+@pytest.mark.parametrize(
+    ("options", "reason", "builds"),
+    [({"repair": False}, "is allowed\n", 1), ({"time_budget": 0}, "the time to narrow it ran out", 1),
+     ({"require_full_compilation": True}, "softplus.default in 1.activation .* is at fault", 2)],
+)  # fmt: skip
+def test_options_that_hold_a_repair_back(monkeypatch, options, reason, builds):
+    with pytest.raises(KilnError, match=reason):
+        compiled(monkeypatch, backend := Faulty(wrong_softplus), deep(3, odd=(1,)), **options)
+    assert len(backend.regions) == builds
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("convert", [lambda net, x, *_: x, unbuildable], ids=["wrong", "unbuildable"])
+def test_a_bad_converter_among_100_layers(monkeypatch, convert):
+    register(monkeypatch, aten.softplus.default, convert)
+    model, events, x = deep(device="cuda"), [], torch.randn(4, 16).cuda()
+    fast = kilnrt.compile(model, (x,), backends="tensorrt", on_event=events.append)
+    assert_close(fast(x), model(x))
+    assert backends_of(fast.report) == ["tensorrt", "eager", "tensorrt"]
+    assert moved_ops(fast.report) == [{"aten.softplus.default": 1}]
+    assert fast.report.repairs[0].origins[0].startswith("61.activation")
+    assert sum(isinstance(event, PhaseStarted) and event.name == "build engine" for event in events) <= 12
+
+
+@pytest.mark.gpu
+def test_an_int8_convolution_is_repaired(monkeypatch):
+    """Where it builds, its rounding is beyond the tolerance, so it is at fault on every GPU."""
+    register(monkeypatch, aten.convolution.default, int8_convolution)
+    layers = mlp(32), nn.Conv2d(32, 32, 3, padding=1), mlp(32)
+    model, x = nn.Sequential(*layers).cuda().eval(), torch.randn(1, 32, 32, 32).cuda()
+    fast = kilnrt.compile(model, (x,), backends="tensorrt")
+    assert relative_error(fast(x), model(x)) < 3e-3
+    assert moved_ops(fast.report) == [{"aten.convolution.default": 1}]
