@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import msgspec
 import torch
 from torch import fx
 
@@ -14,19 +15,23 @@ from kilnrt.core.signature import Sizes
 from kilnrt.ir import serialize
 from kilnrt.ir.graph import Graph
 from kilnrt.ir.nodes import aten, is_op, is_weight, value
+from kilnrt.ir.outline import outline
 from kilnrt.ir.region import Region
+from kilnrt.runtime.outline import Op
 
 
 class TorchStep:
+    outline: tuple[Op, ...] = ()
+
     def __init__(self, module: fx.GraphModule, compiled: bool, device: torch.device, on_host: list[str]) -> None:
-        self._module, self._device, self._on_host = module, device, on_host
-        self._compiled = compiled
+        self.module, self._device, self._on_host = module, device, on_host
+        self.compiled = compiled
         self._call = torch.compile(module.forward) if compiled else module.forward
 
     def run(self, inputs: list[Any], sizes: Sizes) -> list[Any]:
         # The graph's types are settled, so a caller's autocast must not change them.
         with torch.no_grad(), torch.autocast(self._device.type, enabled=False):
-            if not self._compiled:
+            if not self.compiled:
                 return list(self._call(*inputs, *sizes))
             # Another layout would compile the step again.
             inputs = [item.contiguous() if isinstance(item, torch.Tensor) else item for item in inputs]
@@ -37,7 +42,8 @@ class TorchStep:
         pass
 
     def saved(self) -> tuple[dict[str, Any], dict[str, Any]]:
-        return {"nodes": serialize.encode(self._module.graph.nodes, self._device), "on_host": self._on_host}, {}
+        nodes = serialize.encode(self.module.graph.nodes, self._device)
+        return {"nodes": nodes, "on_host": self._on_host, "outline": msgspec.to_builtins(self.outline)}, {}
 
 
 class TorchBackend(Backend):
@@ -53,11 +59,15 @@ class TorchBackend(Backend):
         graph, extracted = region.graph, region.extract()
         _move(extracted, graph.device, target.arrays.device)
         on_host = [str(n.target) for n in extracted.nodes if is_weight(n) and value(n).device != graph.device]
-        return self._step(extracted, on_host, graph.weights.host, target)
+        step = self._step(extracted, on_host, graph.weights.host, target)
+        step.outline = outline(region)
+        return step
 
     def restore(self, saved: Saved, target: Target) -> TorchStep:
         graph = serialize.decode(saved.settings["nodes"], target.arrays.device)
-        return self._step(graph, saved.settings["on_host"], saved.weight, target)
+        step = self._step(graph, saved.settings["on_host"], saved.weight, target)
+        step.outline = msgspec.convert(saved.settings["outline"], tuple[Op, ...])
+        return step
 
     def _step(self, graph: fx.Graph, on_host: list[str], host: Callable[[str], Any], target: Target) -> TorchStep:
         device, weights = target.arrays.device, {}

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -63,7 +63,7 @@ class Repairer:
         self._plan, self._checks, self._target = plan, checks, target
         self._eager = Target(target.device, target.options, target.events)
         self._rounds = self._probes = self._passed = 0
-        self._runs_seen: Counter[Any] = Counter()
+        self._runs_seen: defaultdict[Any, list[Node]] = defaultdict(list)
 
     @property
     def is_spent(self) -> bool:
@@ -146,16 +146,17 @@ class Repairer:
     def _twins(self, graph: Graph, run: Sequence[Node]) -> list[Sequence[Node]]:
         """The other runs of the same ops, once such a run has failed twice: the model repeats the faulty block."""
         pattern = tuple(map(_family, run))
-        self._runs_seen[pattern] += 1
-        if self._runs_seen[pattern] < 2:
+        (seen := self._runs_seen[pattern]).extend(run)
+        if len(seen) == len(run):
             return []
         nodes = operations(graph.calls())
-        families, taken, twins = tuple(map(_family, nodes)), set(run), []
+        families, taken = tuple(map(_family, nodes)), set(seen)
+        twins: list[Sequence[Node]] = []
         for start in range(len(nodes)):
             if families[start : start + len(run)] == pattern and taken.isdisjoint(nodes[start : start + len(run)]):
                 twins.append(nodes[start : start + len(run)])
                 taken.update(twins[-1])
-        return list(twins)
+        return twins
 
     def _cure(self, graph: Graph, fault: _Fault, nodes: Sequence[Node], twins: list[Any], alone: bool) -> None:
         backend, everywhere = fault.region.backend, sorted({*nodes, *(node for twin in twins for node in twin)})

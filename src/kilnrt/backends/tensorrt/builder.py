@@ -19,6 +19,7 @@ from kilnrt.core.inputs import Dim
 from kilnrt.core.options import TensorRTOptions
 from kilnrt.core.spool import Spool
 from kilnrt.ir.nodes import allows_tf32
+from kilnrt.ir.outline import outline
 from kilnrt.ir.region import Region
 from kilnrt.ir.symbolic import size_range
 from kilnrt.runtime.engine import EngineLayout
@@ -43,7 +44,7 @@ def build_plan(
     raw = builder.create_network(0 if typed is None else 1 << int(typed))
     net = Network(library, raw, region.graph, options, allows_tf32(region.graph.calls()))
     net.outside, net.device = outside, device.to_torch()
-    layout = replace(translate(net, region, names), dla_core=device.dla_core)
+    layout = replace(translate(net, region, names), dla_core=device.dla_core, outline=outline(region))
     if options.dump_dir is not None:
         _dump(net, Path(options.dump_dir))
 
@@ -84,6 +85,7 @@ def _serialize(trt: Any, builder: Any, network: Any, config: Any) -> Any:
 
 def configure(config: Any, library: Library, options: TensorRTOptions, device: Device, tf32: bool) -> None:
     trt = library.trt
+    config.profiling_verbosity = trt.ProfilingVerbosity.DETAILED  # Keeps each layer's metadata for the profiler.
     if options.workspace is not None:
         config.set_memory_pool_limit(trt.MemoryPoolType.WORKSPACE, options.workspace)
     if options.optimization_level is not None:
