@@ -9,8 +9,15 @@ from typing import Any
 import torch
 from torch._ops import HigherOrderOperator as HigherOrderOperator
 from torch._ops import OpOverload as OpOverload
+from torch._subclasses.fake_tensor import DataDependentOutputException, DynamicOutputShapeException
 from torch._subclasses.fake_tensor import FakeTensorMode as FakeTensorMode
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, statically_known_true
+from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
+from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves as tree_leaves
+
+DATA_DEPENDENT = (GuardOnDataDependentSymNode, DataDependentOutputException, DynamicOutputShapeException)
+"""What a trace raises where the code needs to know more about the data than it can."""
 
 
 def schema(op: OpOverload) -> torch.FunctionSchema:
@@ -29,6 +36,18 @@ def assume(condition: Any) -> None:
 def assume_at_most(size: Any, maximum: int) -> None:
     """torch takes every size to be at least 2, so a maximum of 2 would fix it there."""
     assume(size <= max(maximum, 3))
+
+
+def is_certain(condition: Any) -> bool:
+    """Whether a condition on symbolic sizes always holds. Unlike `bool`, this assumes nothing new."""
+    return statically_known_true(condition)
+
+
+@contextmanager
+def untraced() -> Iterator[None]:
+    """Inside this block, ops run on real tensors even while a trace is under way."""
+    with _disable_current_modes(), torch._C.DisableTorchFunction():
+        yield
 
 
 def fake_mode_of(values: Sequence[Any]) -> FakeTensorMode | None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from numbers import Integral
+from numbers import Integral, Real
 from typing import Any
 
 from kilnrt.core.errors import InputError
@@ -33,6 +33,9 @@ class Input:
 
     `example` is real data to verify with. `values=(low, high)` bounds the synthetic data, `high` excluded.
     `dtype` defaults to the example's, and otherwise to the type of the model's weights.
+
+    An input of a model file may hold a shape. `holds` gives its value in place of `shape`: a number or a `Dim`
+    for a scalar, and a sequence of them for a vector.
     """
 
     def __init__(
@@ -45,7 +48,16 @@ class Input:
         max_shape: Sequence[int] | None = None,
         example: Any = None,
         values: tuple[float, float] | None = None,
+        holds: float | Dim | Sequence[float | Dim] | None = None,
     ) -> None:
+        self.holds = None if holds is None else tuple(holds) if isinstance(holds, Sequence) else (holds,)
+        if self.holds is not None:
+            if not all(isinstance(item, Dim | Real) for item in self.holds):
+                raise InputError(f"holds= takes numbers and kilnrt.Dims, not {holds!r}.")
+            own = (len(self.holds),) if isinstance(holds, Sequence) else ()
+            if shape is not None and tuple(shape) != own:
+                raise InputError(f"An Input of shape {shape!r} cannot hold {holds!r}.")
+            shape = own
         if shape is None and min_shape is not None and max_shape is not None:
             shape = _ranged_shape(min_shape, opt_shape, max_shape)
         elif shape is None or (min_shape, opt_shape, max_shape) != (None, None, None):

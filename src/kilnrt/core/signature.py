@@ -18,12 +18,16 @@ Sizes = tuple[int, ...]
 
 @dataclass(frozen=True)
 class TensorSpec:
-    """A string in `shape` names a `Dim`. `on_host` marks a CPU tensor of a model that is on a GPU."""
+    """A string in `shape` names a `Dim`. `on_host` marks a CPU tensor of a model that is on a GPU.
+
+    `holds` gives the elements of an input that holds a shape. A string there names a `Dim` too.
+    """
 
     name: str
     dtype: str
     shape: tuple[int | str, ...]
     on_host: bool = False
+    holds: tuple[int | float | bool | str, ...] | None = None
 
 
 @dataclass(frozen=True)
@@ -69,29 +73,44 @@ class Signature:
                 raise InputError(f"The model was compiled without {name!r}. {self._takes()}")
         return leaves
 
-    def resolve(self, tensors: Iterable[tuple[Sequence[int], str]]) -> Sizes:
-        """Check the shape and type of each input, and find the value of each dim."""
+    def resolve(self, tensors: Iterable[tuple[Sequence[int], str]], arrays: Sequence[Any] = ()) -> Sizes:
+        """Check the shape and type of each input, and find the value of each dim.
+
+        `arrays` are the inputs themselves. Without them, a dim that only an input's value gives is as usual.
+        """
         dims = {dim.name: dim for dim in self.dims}
         found: dict[str, tuple[int, str]] = {}
-        for spec, (shape, dtype) in zip(self.inputs + self.state, tensors, strict=False):
+
+        def fit(given: Sequence[Any], wanted: Sequence[Any]) -> bool:
+            return len(given) == len(wanted) and all(
+                dims[want].min <= size <= dims[want].max if isinstance(want, str) else size == want
+                for size, want in zip(given, wanted, strict=True)
+            )
+
+        for index, (spec, (shape, dtype)) in enumerate(zip(self.inputs + self.state, tensors, strict=False)):
             if dtype != spec.dtype:
                 raise InputError(f"The input {spec.name!r} is {dtype}, but must be {spec.dtype}.")
-            fits = len(shape) == len(spec.shape) and all(
-                dims[want].min <= size <= dims[want].max if isinstance(want, str) else size == want
-                for size, want in zip(shape, spec.shape, strict=True)
-            )
-            if not fits:
+            if not fit(shape, spec.shape):
                 raise InputError(
                     f"The input {spec.name!r} has shape {list(shape)}, but must be {self.shape_text(spec)}. "
                     "To allow other sizes, compile with a kilnrt.Dim that covers them."
                 )
-            for size, want in zip(shape, spec.shape, strict=True):
+            pairs: list[tuple[Any, Any]] = list(zip(shape, spec.shape, strict=True))
+            if spec.holds is not None and arrays:
+                held = arrays[index].reshape(-1).tolist()
+                if not fit(held, spec.holds):
+                    raise InputError(
+                        f"The input {spec.name!r} holds {held}, but must hold {self._ranges_text(spec.holds)}. "
+                        "To allow other values, compile with kilnrt.Input(holds=...) and a kilnrt.Dim for each."
+                    )
+                pairs += zip(held, spec.holds, strict=True)
+            for size, want in pairs:
                 if isinstance(want, str) and found.setdefault(want, (size, spec.name))[0] != size:
                     raise InputError(
                         f"{want!r} is {size} in the input {spec.name!r} but {found[want][0]} in "
                         f"{found[want][1]!r}. They were compiled as one size: give each its own kilnrt.Dim."
                     )
-        return self.checked(tuple(found[name][0] for name in dims))
+        return self.checked(tuple(int(found[name][0]) if name in found else dims[name].opt for name in dims))
 
     def checked(self, values: Sizes) -> Sizes:
         if (condition := self.broken_condition(values)) is not None:
@@ -116,9 +135,22 @@ class Signature:
         named = self.named(values)
         return tuple(sizes.evaluate(size, named) for size in spec.shape)
 
+    def held_at(self, spec: TensorSpec, values: Sizes) -> list[Any]:
+        """The elements of an input that holds a shape."""
+        named = self.named(values)
+        return [sizes.evaluate(item, named) for item in spec.holds or ()]
+
+    @cached_property
+    def reads_values(self) -> bool:
+        """Whether the inputs' shapes and types are not enough to check a call."""
+        return any(spec.holds is not None for spec in self.inputs)
+
     def shape_text(self, spec: TensorSpec) -> str:
-        ranges: dict[int | str, str] = {dim.name: f"{dim.name}={dim.min}..{dim.max}" for dim in self.dims}
-        return f"[{', '.join(ranges.get(size, str(size)) for size in spec.shape)}]"
+        return self._ranges_text(spec.shape)
+
+    def _ranges_text(self, items: Sequence[Any]) -> str:
+        ranges = {dim.name: f"{dim.name}={dim.min}..{dim.max}" for dim in self.dims}
+        return f"[{', '.join(ranges.get(item, str(item)) for item in items)}]"
 
     def sizes_text(self, values: Sizes) -> str:
         return ", ".join(f"{name}={value}" for name, value in self.named(values).items())

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -21,13 +21,17 @@ from kilnrt.ir.tensors import is_array, to_tensor
 
 @dataclass
 class Arguments:
-    """`examples` and `values` run parallel to `signature.inputs`, with `None` where nothing was given."""
+    """`examples` and `values` run parallel to `signature.inputs`, with `None` where nothing was given.
+
+    While a capture is under way, `traced_dims` has the symbolic size of each dim.
+    """
 
     signature: Signature
     examples: list[torch.Tensor | None]
     values: list[tuple[float, float] | None]
     positional_count: int
     symbols: dict[Any, Any]
+    traced_dims: dict[str, Any] = field(default_factory=dict)
 
     def place(self, device: torch.device) -> None:
         """Note where the model is. A CPU example beside a GPU one is an input that belongs on the host."""
@@ -64,15 +68,36 @@ def parse(
     listed = parameters.parameters.values()
     positional = [p.name for p in listed if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
     positional += [f"arg{index}" for index in range(len(positional), len(args))]
-    leaves: list[tuple[str, Any]] = []
-    symbols: dict[Any, Any] = {}
-    structures = {
-        name: describe(argument, name, _is_leaf, leaves, symbols)
-        for name, argument in (dict(zip(positional, args, strict=False)) | keywords).items()
-    }
     plain = (type(None), bool, int, float, str)
     defaults = {p.name: Structure("value", value=p.default) for p in listed if type(p.default) in plain}
+    named = dict(zip(positional, args, strict=False)) | keywords
+    return _arguments(named, positional, len(args), defaults, default_dtype)
 
+
+def parse_named(named: Mapping[str, Any], default_dtype: Callable[[str], torch.dtype]) -> Arguments:
+    """For a model file, whose inputs are all tensors and may have any name. A plain number or list is an example."""
+
+    def leaf(name: str, given: Any) -> Any:
+        try:
+            return given if _is_leaf(given) else torch.tensor(given, dtype=default_dtype(name))
+        except (TypeError, ValueError, RuntimeError):
+            raise InputError(
+                f"The input {name!r} must be a tensor, an array or a kilnrt.Input: {given!r:.80}"
+            ) from None
+
+    return _arguments({n: leaf(n, given) for n, given in named.items()}, list(named), len(named), {}, default_dtype)
+
+
+def _arguments(
+    named: Mapping[str, Any],
+    positional: Sequence[str],
+    positional_count: int,
+    defaults: dict[str, Structure],
+    default_dtype: Callable[[str], torch.dtype],
+) -> Arguments:
+    leaves: list[tuple[str, Any]] = []
+    symbols: dict[Any, Any] = {}
+    structures = {name: describe(argument, name, _is_leaf, leaves, symbols) for name, argument in named.items()}
     dims: dict[str, Dim] = {}
     specs, examples, values = [], [], []
     for name, leaf in leaves:
@@ -80,11 +105,12 @@ def parse(
         example = None if described.example is None else to_tensor(described.example, name)
         dtype = _dtype(described.dtype, name) or (default_dtype(name) if example is None else example.dtype)
         shape = tuple(_size(size, f"{name}[{axis}]", dims) for axis, size in enumerate(described.shape))
-        specs.append(TensorSpec(name, dtype_name(dtype), shape))
+        holds = None if described.holds is None else _held(described.holds, name, dtype, dims)
+        specs.append(TensorSpec(name, dtype_name(dtype), shape, holds=holds))
         examples.append(example)
         values.append(described.values)
     signature = Signature(tuple(positional), structures, defaults, tuple(specs), tuple(dims.values()))
-    return Arguments(signature, examples, values, len(args), symbols)
+    return Arguments(signature, examples, values, positional_count, symbols)
 
 
 def _is_leaf(value: Any) -> bool:
@@ -98,6 +124,13 @@ def _dtype(given: Any, name: str) -> torch.dtype | None:
         return torch_constant(given.lower() if isinstance(given, str) else np.dtype(given).name)
     except (TypeError, ValueError):
         raise InputError(f"The input {name!r} has the unknown type {given!r}. Use one such as float32.") from None
+
+
+def _held(items: Sequence[Any], name: str, dtype: torch.dtype, dims: dict[str, Dim]) -> tuple[Any, ...]:
+    return tuple(
+        _size(item, f"{name}[{index}]", dims) if isinstance(item, Dim) else torch.tensor(item, dtype=dtype).item()
+        for index, item in enumerate(items)
+    )
 
 
 def _size(size: int | Dim, fallback_name: str, dims: dict[str, Dim]) -> int | str:

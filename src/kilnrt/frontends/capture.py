@@ -50,8 +50,8 @@ class _Flat(nn.Module):
     def forward(self, tensors: list[torch.Tensor]) -> tuple[Any, ...]:
         given, results = self._given()
         dims = {dim.name: dim for dim in given.signature.dims}
-        first: dict[str, Any] = {}
-        for tensor, spec in zip(tensors, given.signature.inputs, strict=True):
+        first = given.traced_dims = {}
+        for tensor, spec in zip(tensors, _traced_specs(given.signature), strict=True):
             for size, name in zip(tensor.shape, spec.shape, strict=True):
                 if isinstance(name, str):
                     torch_private.assume(size == first.setdefault(name, size))
@@ -59,9 +59,15 @@ class _Flat(nn.Module):
                     torch_private.assume_at_most(size, dims[name].max)
         leaves: list[tuple[str, Any]] = []
         buffers = dict(self.model.named_buffers())
-        structure = describe(given.call(self.model, tensors), "result", _is_traced, leaves)
+        structure = describe(given.call(self.model, tensors[: len(given.examples)]), "result", _is_traced, leaves)
         results.append((structure, [name for name, _ in leaves]))
         return _with_assignments(tuple(leaf for _, leaf in leaves), buffers, dict(self.model.named_buffers()))
+
+
+def _traced_specs(signature: Signature) -> list[TensorSpec]:
+    """The inputs, and then a vector for each dim that only an input's value gives: export has no other symbols."""
+    shaped = {size for spec in signature.inputs for size in spec.shape}
+    return [*signature.inputs, *(TensorSpec(d.name, "bool", (d.name,)) for d in signature.dims if d.name not in shaped)]
 
 
 def _with_assignments(results: tuple[Any, ...], before: dict[str, Any], after: dict[str, Any]) -> tuple[Any, ...]:
@@ -90,7 +96,7 @@ def capture(source: Source) -> Graph:
     except Exception as error:
         raise CaptureError(_explain(error)) from error
     structure, names = results[-1]
-    signature = replace(source.arguments.signature, result=structure, result_names=tuple(names))
+    signature = replace(source.arguments.signature, result=structure, result_names=source.result_names or tuple(names))
     return _to_ir(program, source, signature)
 
 
@@ -103,11 +109,11 @@ def _export(source: Source, results: list[tuple[Structure, list[str]]]) -> torch
             dtype=getattr(torch, spec.dtype),
             device="cpu" if spec.on_host else source.device,
         )
-        for spec in signature.inputs
+        for spec in _traced_specs(signature)
     ]
     dynamic = [
         {axis: torch.export.Dim.AUTO for axis, size in enumerate(spec.shape) if isinstance(size, str)}
-        for spec in signature.inputs
+        for spec in _traced_specs(signature)
     ]
     program = torch.export.export(_Flat(source, results), (tensors,), dynamic_shapes=(dynamic,), strict=False)
     for node in program.graph.nodes:
@@ -120,7 +126,8 @@ def _to_ir(program: torch.export.ExportedProgram, source: Source, signature: Sig
     exported = program.graph_signature
     tensors = program.state_dict | program.constants
     pairs = list(zip(exported.input_specs, program.graph.find_nodes(op="placeholder"), strict=True))
-    user_inputs = {node.name: node for spec, node in pairs if spec.target is None}
+    given = [node for spec, node in pairs if spec.target is None]
+    user_inputs = {node.name: node for node in given[: len(signature.inputs)]}
     held = {spec.target: node for spec, node in pairs if spec.target is not None}
     written = [spec.target for spec in exported.output_specs if spec.kind is not OutputKind.USER_OUTPUT]
     state = [key for key in written if key in held]
@@ -135,17 +142,21 @@ def _to_ir(program: torch.export.ExportedProgram, source: Source, signature: Sig
     mode = torch_private.fake_mode_of([value(node) for node in program.graph.nodes]) or torch_private.new_fake_mode()
     traced = {
         name: size
-        for spec, node in zip(signature.inputs, user_inputs.values(), strict=True)
+        for spec, node in zip(_traced_specs(signature), given, strict=True)
         for name, size in zip(spec.shape, value(node).shape, strict=True)
         if isinstance(name, str)
     }
-    for index, dim in enumerate(signature.dims):
-        graph.placeholder(f"dim_{index}").meta["val"] = traced[dim.name]
+    dims = {dim.name: graph.placeholder(f"dim_{index}") for index, dim in enumerate(signature.dims)}
+    for name, node in dims.items():
+        node.meta["val"] = traced[name]
+    for carrier in given[len(signature.inputs) :]:
+        for user in carrier.users:
+            copies[user] = dims[_traced_specs(signature)[given.index(carrier)].name]
     for key, node in held.items():
         if key not in state and node.users:
             if not isinstance(tensors[key], torch.Tensor):
                 raise CaptureError(f"{key.removeprefix(prefix)} is a TorchScript object, which is not supported.")
-            source_key = key.removeprefix(prefix) if key in program.state_dict else None
+            source_key = source.key(key.removeprefix(prefix)) if key in program.state_dict else None
             copies[node] = graph.get_attr(weights.add_source(source_key, tensors[key], value(node)))
             copies[node].meta["val"] = value(node)
     results = _copy_nodes(program.graph_module, graph, copies)
@@ -166,7 +177,7 @@ def _copy_nodes(module: Any, graph: fx.Graph, copies: dict[fx.Node, fx.Node]) ->
     for node in module.graph.nodes:
         if node.op == "output":
             return fx.map_arg(node.args[0], copies.__getitem__)
-        if node.op != "placeholder":
+        if node.op != "placeholder" and node not in copies:
             copies[node] = copy = graph.node_copy(node, copies.__getitem__)
             copy.meta = {"val": value(node), "origins": read_origins(op_name(node), node.meta, "model")}
         if node.op == "get_attr":

@@ -5,8 +5,10 @@ from __future__ import annotations
 import inspect
 import itertools
 import os
+import sys
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -16,11 +18,17 @@ from torch import nn
 from kilnrt.core.errors import CaptureError, InputError
 from kilnrt.core.inputs import Input
 from kilnrt.core.signature import Signature
+from kilnrt.core.structure import Structure
 from kilnrt.frontends import factories, pt2
 from kilnrt.frontends.arguments import Arguments, parse
 from kilnrt.frontends.exported import ExportedModule, from_program
+from kilnrt.frontends.imported import inputs as file_inputs
+from kilnrt.frontends.imported.files import open_model
+from kilnrt.frontends.imported.graph import Model
+from kilnrt.frontends.imported.module import ImportedModule
 
 _TOKEN_INPUTS = ("_ids", "attention_mask")
+_FILES = "an ONNX, Paddle or .pt2 file"
 
 
 @dataclass
@@ -30,8 +38,42 @@ class Source:
     module: nn.Module
     arguments: Arguments
     device: torch.device
-    name: str
     state: dict[str, torch.Tensor] = field(default_factory=dict)
+
+    @property
+    def imported(self) -> Model | None:
+        return self.module.model if isinstance(self.module, ImportedModule) else None
+
+    @property
+    def name(self) -> str:
+        """The model, and what runs it for the reference answers."""
+        if isinstance(self.module, ImportedModule):
+            return self.module.reference_name
+        return f"{type(self.module).__name__} in PyTorch on {self.device}"
+
+    @property
+    def format(self) -> str:
+        return self.imported.ops.format if self.imported else "torch"
+
+    @property
+    def path(self) -> Path | None:
+        return self.imported.path if self.imported else None
+
+    @property
+    def result_names(self) -> tuple[str, ...] | None:
+        """What a model file calls its outputs."""
+        model = self.imported
+        return None if model is None or model.nest else tuple(model.result_names or model.main.outputs)
+
+    def declared_signature(self) -> Signature:
+        """A model file's whole signature, which needs no capture."""
+        names, leaf = self.result_names or (), Structure("leaf")
+        result = leaf if len(names) == 1 else Structure("tuple", tuple(range(len(names))), (leaf,) * len(names))
+        return replace(self.arguments.signature, result=result, result_names=names)
+
+    def key(self, name: str) -> str:
+        """The name by which the user knows one of the module's tensors."""
+        return self.module.keys[name] if isinstance(self.module, ImportedModule) else name
 
     @property
     def dtype(self) -> torch.dtype:
@@ -72,6 +114,8 @@ class Source:
         replaced |= dict(zip(self.state, tensors[count:], strict=True))
 
         def model(*args: Any, **kwargs: Any) -> Any:
+            if isinstance(self.module, ImportedModule) and not dtype:
+                return self.module.reference(*args, **kwargs)
             return torch.func.functional_call(self.module, replaced, args, kwargs)
 
         leaves: list[Any] = []
@@ -84,6 +128,8 @@ class Source:
 
 def read(model: Any, inputs: Any, kwargs: Mapping[str, Any] | None) -> Source:
     module = _module(model)
+    if isinstance(module, Model):
+        return _imported(module, file_inputs.arguments_for(module, inputs, kwargs))
     if isinstance(module, ExportedModule):
         parameters = module.takes
         inputs = module.default_inputs() if inputs is None and not kwargs else inputs
@@ -97,36 +143,76 @@ def read(model: Any, inputs: Any, kwargs: Mapping[str, Any] | None) -> Source:
     def default_dtype(name: str) -> torch.dtype:
         if isinstance(module, ExportedModule) and isinstance(module.inputs.get(name), Input):
             return module.inputs[name].dtype
-        return torch.int64 if name.endswith(_TOKEN_INPUTS) else _weight_dtype(module) or torch.float32
+        own = _weight_dtype(module) if isinstance(module, nn.Module) else None
+        return torch.int64 if name.endswith(_TOKEN_INPUTS) else own or torch.float32
 
     arguments = parse(parameters, inputs, kwargs, default_dtype)
+    if _is_paddle_layer(module):
+        return _imported(_front_end("paddle").read_layer(module, arguments), arguments)
+    if arguments.signature.reads_values:
+        raise InputError("Input(holds=...) is for ONNX and Paddle models. Pass a PyTorch model the number itself.")
     device = _device(module, arguments)
     arguments.place(device)
-    return Source(module, arguments, device, f"{type(module).__name__} in PyTorch on {device}")
+    return Source(module, arguments, device)
 
 
-def _module(model: Any) -> nn.Module:
+def shape_inputs(model: Any) -> list[str]:
+    """The names of a model file's inputs that hold a shape."""
+    module = _module(model) if isinstance(model, str | os.PathLike) and not factories.is_factory(str(model)) else model
+    return file_inputs.shape_inputs(module) if isinstance(module, Model) else []
+
+
+def _imported(model: Model, arguments: Arguments) -> Source:
+    file_inputs.fix_shape_inputs(model, arguments)
+    arguments.place(torch.device("cpu"))
+    return Source(ImportedModule(model, arguments), arguments, torch.device("cpu"))
+
+
+def _is_paddle_layer(model: Any) -> bool:
+    return "paddle" in sys.modules and isinstance(model, sys.modules["paddle"].nn.Layer)
+
+
+def _front_end(format: str) -> Any:
+    try:
+        return import_module(f"kilnrt.frontends.{format}")
+    except ModuleNotFoundError as error:
+        raise CaptureError(f"Reading this model needs {error.name}: pip install 'kilnrt[{format}]'.") from None
+
+
+def _module(model: Any) -> Any:
+    """An `nn.Module`, a Paddle layer, or the `Model` that a file holds."""
     if isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel):
         return _module(model.module)
     if isinstance(model, torch.jit.ScriptModule):
         raise CaptureError("TorchScript cannot be captured. Give the nn.Module that it was made from.")
-    if isinstance(model, nn.Module):
+    if isinstance(model, nn.Module | Model) or _is_paddle_layer(model):
         return model
     if isinstance(model, torch.export.ExportedProgram):
         return from_program(model)
+    if type(model).__name__ == "ModelProto":
+        return _front_end("onnx").from_proto(model)
     if not isinstance(model, str | os.PathLike):
-        raise CaptureError(f"The model must be an nn.Module, an ExportedProgram or a path, not {model!r:.80}.")
+        raise CaptureError(
+            "The model must be an nn.Module, an ExportedProgram, a Paddle layer, an ONNX model or a path, "
+            f"not {model!r:.80}."
+        )
     path = Path(model).expanduser()
     if isinstance(model, str) and not os.path.exists(path) and factories.is_factory(model):
         return _module(factories.create(model))
+    suffix = path.suffix.lower()
+    if suffix not in (".pt2", ".onnx") and _front_end("paddle").claims(path):
+        return _front_end("paddle").read(path)
     if not os.path.exists(path):
-        raise CaptureError(f"There is no file {model}. A model is a .pt2 file, package.module:factory or hf:NAME.")
-    if path.suffix.lower() != ".pt2":
-        raise CaptureError(
-            f"{model} is not a .pt2 file, the one kind of model file that kilnrt reads so far. "
-            "Write one with torch.export.save. To open a .kiln file, use kilnrt.load or `kilnrt run`."
-        )
-    return pt2.read(path)
+        raise CaptureError(f"There is no file {model}. A model is {_FILES}, package.module:factory or hf:NAME.")
+    if suffix == ".pt2":
+        return pt2.read(path)
+    if suffix == ".kiln":
+        raise CaptureError(f"{model} is compiled already. To open a .kiln file, use kilnrt.load or `kilnrt run`.")
+    if suffix != ".onnx":
+        with open_model(path, _FILES).open("rb") as file:
+            if file.read(1) != b"\x08":  # The tag of the field that ONNX files begin with.
+                raise CaptureError(f"{model} is not {_FILES}.")
+    return _front_end("onnx").read(path)
 
 
 def _tensors(module: nn.Module) -> list[tuple[str, torch.Tensor]]:
