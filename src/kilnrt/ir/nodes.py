@@ -7,11 +7,12 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cache
 from typing import Any
 
+import sympy
 import torch
 from torch.fx import Node
 
 from kilnrt.core import sizes
-from kilnrt.torch_private import OpOverload, schema
+from kilnrt.torch_private import OpOverload, schema, sympy_expr
 
 aten = torch.ops.aten
 
@@ -61,6 +62,13 @@ def allows_tf32(nodes: Sequence[Node]) -> bool:
     products = sum(is_op(node, aten.linear.default, aten.matmul.default, aten.bmm.default) for node in nodes)
     settings: Any = torch.backends.cudnn.conv if convolutions > products else torch.backends.cuda.matmul  # type: ignore[attr-defined]
     return settings.fp32_precision == "tf32"
+
+
+def is_multiple(size: Any, other: Any, factor: float = 1) -> bool:
+    """Whether `size` is `factor` times `other` whatever the dims are. Unlike `==`, this assumes nothing new."""
+    size, other = (sympy_expr(number) if isinstance(number, torch.SymInt) else number for number in (size, other))
+    numerator, denominator = factor.as_integer_ratio()
+    return sympy.expand(size * denominator - other * numerator) == 0
 
 
 def only_user(node: Node) -> Node | None:

@@ -57,15 +57,6 @@ def flip(net: Network, x: Value, axes: list[int]) -> Value:
     return net.window(x, start, x.shape, [-1 if axis in flipped else 1 for axis in range(x.ndim)])
 
 
-@converter(aten.constant_pad_nd.default)
-def constant_pad(net: Network, x: Value, padding: Sequence[Size], fill: float) -> Value:
-    before = [0] * (x.ndim - len(padding) // 2) + list(padding[-2::-2])
-    padded = net.window(x, [amount * -1 for amount in before], net.shape, [1] * x.ndim, fill)
-    if fill == 0 and all(isinstance(amount, int) and amount >= 0 for amount in padding):
-        padded.zero_padding_of = x, padding
-    return padded
-
-
 @converter(aten.repeat.default)
 def repeat(net: Network, x: Value, repeats: Sequence[Size]) -> Value:
     x = net.with_rank(x, len(repeats))
