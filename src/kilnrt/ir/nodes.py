@@ -12,7 +12,7 @@ import torch
 from torch.fx import Node
 
 from kilnrt.core import sizes
-from kilnrt.torch_private import OpOverload, schema, sympy_expr
+from kilnrt.torch_private import OpOverload, schema, size_hint, sympy_expr
 
 aten = torch.ops.aten
 
@@ -69,6 +69,10 @@ def is_multiple(size: Any, other: Any, factor: float = 1) -> bool:
     size, other = (sympy_expr(number) if isinstance(number, torch.SymInt) else number for number in (size, other))
     numerator, denominator = factor.as_integer_ratio()
     return sympy.expand(size * denominator - other * numerator) == 0
+
+
+def usual_size(size: Any) -> int:
+    return size_hint(size) if isinstance(size, torch.SymInt) else size
 
 
 def only_user(node: Node) -> Node | None:

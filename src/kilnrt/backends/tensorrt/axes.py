@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import torch
 
@@ -78,3 +78,23 @@ def from_the_start(net: Network, positions: Value, size: Size) -> Value:
 def sliding(net: Network, count: Size, width: Size, stride: Size, padding: Size = 0, dilation: int = 1) -> Value:
     """The positions that `count` windows cover, one window a row."""
     return counting(net, count, 0, 2) * stride + (net.arange(width) * dilation - padding)
+
+
+def flipped(net: Network, x: Value, axes: Iterable[int]) -> Value:
+    chosen = {axis % x.ndim for axis in axes}
+    start = [size - 1 if axis in chosen else 0 for axis, size in enumerate(x.shape)]
+    return net.window(x, start, x.shape, [-1 if axis in chosen else 1 for axis in range(x.ndim)])
+
+
+def narrowed(net: Network, x: Value, axis: int, start: Size, count: Size, step: Size = 1) -> Value:
+    zeros, ones = [0] * x.ndim, [1] * x.ndim
+    return net.window(x, replaced(zeros, axis, start), replaced(x.shape, axis, count), replaced(ones, axis, step))
+
+
+def slice_start(net: Network, start: Size | None, size: Size) -> Size:
+    """As Python reads it: from the end if negative, and never before 0."""
+    if isinstance(start, Value):
+        return net.binary("MAX", start + clamped(net, start * -1, 0, 1) * size, 0)
+    if start is None or start >= 0:
+        return start or 0
+    return max(size + start, 0) if isinstance(size, int) else net.binary("MAX", size + start, 0)

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch.fx import Node
 
+from kilnrt.backends.tensorrt.sizes import computable
 from kilnrt.backends.tensorrt.value import Operand, Size, Value
 from kilnrt.core import sizes
 from kilnrt.core.options import TensorRTOptions
@@ -27,7 +28,6 @@ HALF_TYPES = (torch.float16, torch.bfloat16)
 _PREDICATES = ("EQUAL", "GREATER", "LESS", "ISINF", "ISNAN")
 _LARGE_WEIGHT = 1 << 18
 
-# Integer arithmetic alone: TensorRT has no float64 to repeat Python's rounding with.
 SIZE_OPERATIONS: dict[str, Callable[..., Any]] = {
     "+": lambda net, a, b: net.binary("SUM", a, b),
     "*": lambda net, a, b: net.binary("PROD", a, b),
@@ -35,7 +35,17 @@ SIZE_OPERATIONS: dict[str, Callable[..., Any]] = {
     "%": lambda net, a, b: a - net.binary("FLOOR_DIV", a, b) * b,
     "max": lambda net, a, b: net.binary("MAX", a, b),
     "min": lambda net, a, b: net.binary("MIN", a, b),
+    "==": lambda net, a, b: net.binary("EQUAL", a, b),
+    "!=": lambda net, a, b: ~net.binary("EQUAL", a, b),
+    "<": lambda net, a, b: net.binary("LESS", a, b),
+    "<=": lambda net, a, b: ~net.binary("GREATER", a, b),
+    ">": lambda net, a, b: net.binary("GREATER", a, b),
+    ">=": lambda net, a, b: ~net.binary("LESS", a, b),
+    "and": lambda net, a, b: net.binary("AND", a, b),
+    "or": lambda net, a, b: net.binary("OR", a, b),
+    "not": lambda net, a: ~a,
 }
+_REAL_OPERATIONS = {"/": "DIV", "**": "POW"}
 
 
 class Network:
@@ -72,9 +82,21 @@ class Network:
         return self._shared[key]
 
     def evaluate(self, expr: sizes.Expr) -> Size:
-        if not isinstance(expr, tuple):
+        return self._number(computable(expr, self.graph.signature.dims))
+
+    def _number(self, expr: sizes.Expr) -> Any:
+        if not isinstance(expr, tuple) or not sizes.dims_in(expr):
             return sizes.evaluate(expr, self.dims)
-        return self.shared(expr, lambda: SIZE_OPERATIONS[expr[0]](self, *map(self.evaluate, expr[1:])))
+
+        def make() -> Value:
+            name, operands = expr[0], [self._number(operand) for operand in expr[1:]]
+            if name not in SIZE_OPERATIONS or any(isinstance(operand, float) for operand in operands):
+                operands = [self.cast(operand, torch.float32) for operand in operands]
+            if name in _REAL_OPERATIONS:
+                return self.binary(_REAL_OPERATIONS[name], *operands)
+            return operands[0] if name == "float" else SIZE_OPERATIONS[name](self, *operands)
+
+        return self.shared(repr(expr), make)  # As tuples, 2 and 2.0 would be the same key.
 
     def layer(self, kind: str, *arguments: Any, **settings: Any) -> Any:
         """Call `add_<kind>`, name the layer after the node, and set its attributes."""
@@ -181,6 +203,8 @@ class Network:
         return layer
 
     def concatenate(self, values: Sequence[Value], axis: int) -> Value:
+        if all(x.constant is not None for x in values):
+            return self.constant(torch.cat([x.constant for x in values], axis))
         layer = self.layer("concatenation", [x.tensor for x in values], axis=axis % values[0].ndim)
         return self.output(layer, values[0].dtype)
 
@@ -231,19 +255,24 @@ class Network:
         if dtype == torch.float16 and self.options.fp32_accumulation:
             # TensorRT reads these casts as a request to accumulate in FP32, and does not run them.
             return product(a.to(torch.float32), b.to(torch.float32)).to(dtype)
-        if dtype == torch.float32 and self.library.is_rtx and not self.tf32:
-            # TensorRT for RTX multiplies in TF32 whatever its flag says. Three products restore the lost bits.
-            (a_high, a_low), (b_high, b_low) = self._split(a), self._split(b)
-            return product(a_high, b_high) + (product(a_high, b_low) + product(a_low, b_high))
-        return product(a, b)
+        return self.in_parts(product, a, b, True) if self.loses_bits(dtype) else product(a, b)
 
-    def _split(self, x: Value) -> tuple[Value, Value]:
+    def loses_bits(self, dtype: torch.dtype) -> bool:
+        """TensorRT for RTX multiplies in TF32 whatever its flag says."""
+        return dtype == torch.float32 and self.library.is_rtx and not self.tf32
+
+    def in_parts(self, product: Callable[[Value, Value], Value], a: Value, b: Value, may_be_inputs: bool) -> Value:
+        """Three products that restore the bits which TF32 loses."""
+        (a_high, a_low), (b_high, b_low) = self._split(a, may_be_inputs), self._split(b, may_be_inputs)
+        return product(a_high, b_high) + (product(a_high, b_low) + product(a_low, b_high))
+
+    def _split(self, x: Value, may_be_input: bool) -> tuple[Value, Value]:
         """The leading bits, which TF32 holds exactly, and the rest."""
         if x.constant is None:
             high = x.to(torch.bfloat16).to(torch.float32)
             return high, x - high
         # The builder holds several copies of each constant in host memory, and here there are two for each weight.
-        stays_outside = self.outside is not None and x.constant.numel() >= _LARGE_WEIGHT
+        stays_outside = may_be_input and self.outside is not None and x.constant.numel() >= _LARGE_WEIGHT
         whole = x.constant.to(self.device if stays_outside else "cpu")
         release(self.graph.weights.memory)
         leading, hold = whole.bfloat16().float(), self._from_outside if stays_outside else self.constant

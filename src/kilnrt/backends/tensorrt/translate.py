@@ -13,6 +13,7 @@ from kilnrt.backends.tensorrt import registry
 from kilnrt.backends.tensorrt.network import Network
 from kilnrt.backends.tensorrt.value import Value
 from kilnrt.core.errors import BuildError, summary
+from kilnrt.ir.graph import Graph
 from kilnrt.ir.nodes import dtype_name, is_size, is_tensor, is_weight, op_name, substituted, value
 from kilnrt.ir.origins import where
 from kilnrt.ir.region import Region
@@ -49,12 +50,7 @@ def translate(net: Network, region: Region, names: tuple[Sequence[str], Sequence
     inputs, outputs = bindings(region.inputs, input_names), bindings(region.outputs, output_names)
     values: dict[Node, Any] = {node: _add_input(net, b) for node, b in zip(region.inputs, inputs, strict=True)}
     net.dims = _Dims(net, list(zip(inputs, values.values(), strict=True)))
-    for node in region.body:
-        net.node = node
-        try:
-            values[node] = _convert(net, node, values)
-        except Exception as error:
-            raise BuildError(f"{op_name(node)} in {where(node)} could not be converted: {summary(error)}") from error
+    _convert_all(net, region.body, values)
     for node, binding in zip(region.outputs, outputs, strict=True):
         net.node, result = node, values[node]
         if result.constant is not None or result.tensor.is_network_input or result.tensor.is_network_output:
@@ -62,6 +58,25 @@ def translate(net: Network, region: Region, names: tuple[Sequence[str], Sequence
         result.tensor.name = binding.name
         net.raw.mark_output(result.tensor)
     return EngineLayout(tuple(graph.dims), inputs, tuple(net.dims.carriers), outputs)
+
+
+def translate_body(net: Network, body: Graph, operands: Sequence[Any]) -> list[Value]:
+    """The results of a branch or of one turn of a loop."""
+    values = dict(zip(body.inputs, operands, strict=True))
+    outer = net.graph, net.node
+    net.graph = body
+    _convert_all(net, [node for node in body.fx.nodes if node.op in ("get_attr", "call_function")], values)
+    net.graph, net.node = outer
+    return [values[node] for node in body.outputs]
+
+
+def _convert_all(net: Network, nodes: Sequence[Node], values: dict[Node, Any]) -> None:
+    for node in nodes:
+        net.node = node
+        try:
+            values[node] = _convert(net, node, values)
+        except Exception as error:
+            raise BuildError(f"{op_name(node)} in {where(node)} could not be converted: {summary(error)}") from error
 
 
 def _add_input(net: Network, binding: Binding) -> Value:
@@ -77,6 +92,8 @@ def _add_input(net: Network, binding: Binding) -> Value:
 def _convert(net: Network, node: Node, values: dict[Node, Any]) -> Any:
     if is_weight(node):
         return net.constant(net.graph.weights.host(str(node.target)))
+    if node.op == "get_attr":
+        return None  # A body, which its converter finds in the node.
     if is_size(node):
         return net.evaluate(node.args[0])
     args, kwargs = substituted(node, values.__getitem__)

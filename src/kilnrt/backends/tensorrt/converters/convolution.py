@@ -51,7 +51,7 @@ def convolution(
         for axis, left, right in zip(reversed(range(rank)), amounts[::2], amounts[1::2], strict=False):
             before[axis], after[axis] = before[axis] + left, after[axis] + right
     overhangs = min(after) < 0  # Output padding beyond the filter's reach, where only the bias arrives.
-    splits = x.dtype == torch.float32 and net.library.is_rtx and not net.tf32
+    splits = net.loses_bits(x.dtype)
     own_bias = None if bias is None or overhangs or splits else bias.constant
     kernel = per_axis(weight.static_shape[2:], rank, 1)
 
@@ -73,10 +73,9 @@ def convolution(
             layer.set_input(1, net.reshape(filters.to(x.dtype), [*weight.static_shape[:2], *kernel]).tensor)
         return net.output(layer, x.dtype)
 
-    def exactly(image: Value) -> Value:
-        (a_high, a_low), (b_high, b_low) = net._split(image), net._split(weight)
-        return filtered(a_high, b_high) + (filtered(a_high, b_low) + filtered(a_low, b_high))
+    def whole(image: Value) -> Value:
+        return net.in_parts(filtered, image, weight, False) if splits else filtered(image, weight)
 
-    result = as_image(net, x, rank, exactly if splits else lambda image: filtered(image, weight))
+    result = as_image(net, x, rank, whole)
     result = corner(net, result, net.shape, 0) if overhangs else result
     return result if bias is None or own_bias is not None else result + lined_up(net, bias, 1, result.ndim)

@@ -1,18 +1,17 @@
-"""Ops that create, reshape or rearrange tensors. `passes.canonical` reduces the many views to these few."""
+"""Ops that reshape or rearrange tensors. `passes.canonical` reduces the many views to these few."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import partial
 from typing import Any
 
-import torch
 from torch.fx import Node
 
+from kilnrt.backends.tensorrt.axes import counting, flipped, replaced, slice_start, take
 from kilnrt.backends.tensorrt.network import Network
 from kilnrt.backends.tensorrt.registry import converter
-from kilnrt.backends.tensorrt.value import Operand, Size, Value
-from kilnrt.ir.nodes import aten, value
+from kilnrt.backends.tensorrt.value import Size, Value
+from kilnrt.ir.nodes import aten, is_multiple, is_op, value
 
 
 @converter(aten._to_copy.default, aten.contiguous.default)
@@ -35,30 +34,31 @@ def expand(net: Network, x: Value, _: Any, implicit: bool = False) -> Value:
     return net.expand(x, net.shape)
 
 
-def _along(x: Value, axis: int, special: Size, other: int) -> list[Size]:
-    return [special if index == axis % x.ndim else other for index in range(x.ndim)]
-
-
 @converter(aten.slice.Tensor)
 def slice_(net: Network, x: Value, axis: int, start: Size | None, end: Any, step: Size) -> Value:
-    first: Size = 0 if start is None else start
-    if isinstance(first, Value):
-        first = net.binary("MAX", first + net.binary("MAX", net.binary("MIN", first * -1, 1), 0) * x.size(axis), 0)
-    elif first < 0:
-        size = x.size(axis)
-        first = max(size + first, 0) if isinstance(size, int) else net.binary("MAX", size + first, 0)
-    return net.window(x, _along(x, axis, first, 0), net.shape, _along(x, axis, step, 1))
+    first = replaced([0] * x.ndim, axis, slice_start(net, start, x.size(axis)))
+    return net.window(x, first, net.shape, replaced([1] * x.ndim, axis, step))
 
 
 @converter(aten.flip.default)
 def flip(net: Network, x: Value, axes: list[int]) -> Value:
-    flipped = {axis % x.ndim for axis in axes}
-    start = [size - 1 if axis in flipped else 0 for axis, size in enumerate(x.shape)]
-    return net.window(x, start, x.shape, [-1 if axis in flipped else 1 for axis in range(x.ndim)])
+    return flipped(net, x, axes) if x.ndim else x
+
+
+@converter(aten.roll.default)
+def roll(net: Network, x: Value, shifts: Sequence[Size], axes: Sequence[int]) -> Value:
+    rolled = x if axes and x.ndim else net.reshape(x, [-1])
+    for shift, axis in zip(shifts, axes or [0], strict=True):
+        size = rolled.size(axis)
+        positions = net.arange(size) - shift
+        rolled = take(net, rolled, positions - net.binary("FLOOR_DIV", positions, size) * size, axis)
+    return rolled if axes and x.ndim else net.reshape(rolled, x.shape)
 
 
 @converter(aten.repeat.default)
 def repeat(net: Network, x: Value, repeats: Sequence[Size]) -> Value:
+    if not repeats:
+        return x
     x = net.with_rank(x, len(repeats))
     layer = net.layer("slice", x, [0] * x.ndim, [1] * x.ndim, [1] * x.ndim, mode=net.trt.SampleMode.WRAP)
     return net.output(net.sized(layer, shape=(2, net.shape)), x.dtype)
@@ -69,25 +69,21 @@ def cat(net: Network, parts: Sequence[Value], axis: int) -> Value:
     return net.concatenate([part.to(net.dtype) for part in parts], axis)
 
 
-def _filled(fill: Operand, net: Network, *_: Any, **__: Any) -> Value:
-    return net.expand(net.cast(fill, net.dtype), net.shape)
+def _within_its_input(node: Node) -> str | None:
+    """Strides count through the source's memory, which only a contiguous tensor shares with an engine."""
+    source, (shape, strides, offset) = node.all_input_nodes[0], node.args[1:]
+    x, numbers = value(source), [*shape, *strides, offset or 0]  # type: ignore[misc]
+    if not is_op(source, aten.contiguous.default) or not (offset is None or is_multiple(x.storage_offset(), 0)):
+        return "it depends on how its input lies in memory"
+    if not all(isinstance(number, int) for number in (*numbers, x.numel())):
+        return "its strides cannot be checked against a size that varies"
+    last = numbers[-1] + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))  # type: ignore[arg-type]
+    return None if last < x.numel() else "it reads beyond its input"
 
 
-converter(aten.zeros.default, aten.zeros_like.default, aten.new_zeros.default)(partial(_filled, 0))
-converter(aten.ones.default, aten.ones_like.default, aten.new_ones.default)(partial(_filled, 1))
-
-
-@converter(aten.full.default, aten.full_like.default, aten.new_full.default, aten.scalar_tensor.default)
-def full(net: Network, *args: Any, **_: Any) -> Value:
-    return _filled(args[-1], net)
-
-
-def _whole_steps(node: Node) -> str | None:
-    whole = all(isinstance(value(bound), int | torch.SymInt) for bound in node.args)
-    return None if whole else "its start or step is no integer"
-
-
-@converter(aten.arange.default, aten.arange.start, aten.arange.start_step, check=_whole_steps)
-def arange(net: Network, *bounds: Size, **_: Any) -> Value:
-    start, step = bounds[0] if len(bounds) > 1 else 0, bounds[2] if len(bounds) > 2 else 1
-    return net.arange(net.shape[0]) * step + start
+@converter(aten.as_strided.default, aten.as_strided_copy.default, check=_within_its_input)
+def as_strided(net: Network, x: Value, shape: list[int], strides: list[int], offset: int | None) -> Value:
+    places = net.constant(offset or 0)
+    for axis, (size, stride) in enumerate(zip(shape, strides, strict=True)):
+        places = places + counting(net, size, axis, len(shape)) * stride
+    return take(net, net.reshape(x, [-1]), places, 0)

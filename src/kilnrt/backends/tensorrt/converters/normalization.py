@@ -7,10 +7,10 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch.fx import Node
 
+from kilnrt.backends.tensorrt.axes import lined_up
 from kilnrt.backends.tensorrt.network import Network
-from kilnrt.backends.tensorrt.registry import converter, has_axis
+from kilnrt.backends.tensorrt.registry import converter
 from kilnrt.backends.tensorrt.value import Value
 from kilnrt.ir.nodes import aten
 
@@ -48,25 +48,31 @@ def rms_norm(net: Network, x: Value, shape: Any, gain: Value | None, epsilon: fl
 @converter(aten.group_norm.default)
 def group_norm(net: Network, x: Value, groups: int, gain: Any, bias: Any, epsilon: float, *_: Any) -> Value:
     normal = _standardized(net, net.reshape(x, [x.size(0), groups, -1]), [2], epsilon)
-    gain, bias = (w if w is None else net.reshape(w, [-1] + [1] * (x.ndim - 2)) for w in (gain, bias))
-    return _affine(net.reshape(normal, x.shape), gain, bias)
+    return _affine(net.reshape(normal, x.shape), *_per_channel(net, x, gain, bias))
 
 
-def _own_statistics(node: Node) -> str | None:
-    return None if node.args[5] else "it uses running statistics"
+def _per_channel(net: Network, x: Value, *vectors: Any) -> list[Any]:
+    return [vector if vector is None else lined_up(net, vector.to(torch.float32), 1, x.ndim) for vector in vectors]
 
 
-@converter(aten.instance_norm.default, check=_own_statistics)
-def instance_norm(net: Network, x: Value, gain: Any, bias: Any, *settings: Any) -> Value:
-    return group_norm(net, x, x.static_shape[1], gain, bias, settings[4])
+def _channel_norm(first_axes: list[int], net: Network, x: Value, *args: Any) -> Value:
+    """Batch and instance norm differ in whether their own statistics also run over the batch."""
+    (gain, bias, mean, variance), (from_input, _, epsilon, _) = _per_channel(net, x, *args[:4]), args[4:]
+    if from_input:
+        return _affine(_standardized(net, x, [*first_axes, *range(2, x.ndim)], epsilon), gain, bias)
+    return _affine((x - mean) / net.unary("SQRT", variance + epsilon), gain, bias)
 
 
-@converter(aten.softmax.int, check=has_axis)
+converter(aten.batch_norm.default)(partial(_channel_norm, [0]))
+converter(aten.instance_norm.default)(partial(_channel_norm, []))
+
+
+@converter(aten.softmax.int)
 def softmax(net: Network, x: Value, axis: int, *_: Any) -> Value:
-    return net.apply("softmax", x, axes=net.axes(x, [axis]))
+    return net.apply("softmax", x, axes=net.axes(x, [axis])) if x.ndim else x - x + 1
 
 
-@converter(aten.log_softmax.int, aten._log_softmax.default, check=has_axis)
+@converter(aten.log_softmax.int, aten._log_softmax.default)
 def log_softmax(net: Network, x: Value, axis: int, *_: Any) -> Value:
     wide = x.to(torch.float32)
     shifted = wide - net.reduce("MAX", wide, [axis], True)
