@@ -104,7 +104,7 @@ class Network:
         if layer is None:
             raise self.library.failure(f"refused a {kind} layer")
         layer.name = f"{self.node.name}/{kind}_{self.raw.num_layers}"
-        layer.metadata = " ".join(f"[{origin.module}]" for origin in origins(self.node))[:1000]
+        layer.metadata = f"<{self.node.name}>" + "".join(f" [{origin.module}]" for origin in origins(self.node))[:1000]
         for name, setting in settings.items():
             setattr(layer, name, setting)
         return layer
