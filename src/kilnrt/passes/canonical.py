@@ -19,7 +19,7 @@ from kilnrt.torch_private import is_contiguous
 
 Rule = Callable[..., Any]
 _RULES: dict[Any, Rule] = {}
-_READS_STRIDES = (aten.as_strided.default, aten.view_as_complex.default, aten.view.dtype)
+_READS_STRIDES = (aten.as_strided.default, aten.as_strided_copy.default, aten.view_as_complex.default, aten.view.dtype)
 _NO_EFFECT = (aten._assert_tensor_metadata.default, aten.sym_constrain_range_for_size.default)
 
 
@@ -82,7 +82,7 @@ def _convert(graph: Graph, node: Node, x: Node, *_: Any) -> Node:
 
 @rule(aten.view.default, aten._unsafe_view.default, aten.reshape.default, aten.view_as.default,
       aten.reshape_as.default, aten.flatten.using_ints, aten.unflatten.int, aten.unsqueeze.default,
-      aten.squeeze.default, aten.squeeze.dim, aten.squeeze.dims)  # fmt: skip
+      aten.squeeze.default, aten.squeeze.dim, aten.squeeze.dims, aten.ravel.default)  # fmt: skip
 def _reshape(graph: Graph, node: Node, x: Node, *rest: Any) -> Node | None:
     if graph.depends_on_data(node):
         is_view = is_op(node, aten.view.default, aten._unsafe_view.default)
@@ -122,6 +122,13 @@ def _slice(graph: Graph, node: Node, x: Node, axis: int, start: Any, end: Any, s
     return x if whole else None
 
 
+@rule(aten.narrow.default)
+def _narrow(graph: Graph, node: Node, x: Node, axis: int, start: Any, length: Any) -> Node | None:
+    if not isinstance(start, int) or start < 0 or graph.depends_on_data(node):
+        return None
+    return graph.call(aten.slice.Tensor, x, axis, start, graph.size(value(length) + start), 1, like=node)
+
+
 @rule(aten.pad.default, aten.constant_pad_nd.default)
 def _pad(graph: Graph, node: Node, x: Node, amounts: list[Any], *rest: Any) -> Node | None:
     if all(amount == 0 for amount in amounts):
@@ -152,18 +159,31 @@ def _split(graph: Graph, node: Node, x: Node, *_: Any) -> None:
         user.replace_all_uses_with(graph.reshape(part, value(user).shape, like=user) if unbinds else part)
 
 
-@rule(aten.conv1d.default, aten.conv2d.default, aten.conv3d.default, aten.conv_transpose1d.default,
-      aten.conv_transpose2d.input, aten.conv_transpose3d.input)  # fmt: skip
+@rule(aten.conv1d.default, aten.conv2d.default, aten.conv3d.default, aten.conv1d.padding, aten.conv2d.padding,
+      aten.conv3d.padding, aten.conv_transpose1d.default, aten.conv_transpose2d.input,
+      aten.conv_transpose3d.input)  # fmt: skip
 def _convolution(graph: Graph, node: Node, x: Node, weight: Node, bias: Node | None, *_: Any) -> Node | None:
     given, rank = arguments(node), value(weight).ndim - 2
-    if value(x).ndim != rank + 2:
+    if graph.depends_on_data(node):
         return None
+
+    def per_axis(setting: Any) -> list[Any]:
+        return [0] * rank if not setting or isinstance(setting, str) else list(setting) * (rank // len(setting))
+
     stride, padding, dilation, extra = (
-        list(given.get(name, [0])) * (rank // len(given.get(name, [0])))
-        for name in ("stride", "padding", "dilation", "output_padding")
+        per_axis(given.get(name)) for name in ("stride", "padding", "dilation", "output_padding")
     )
+    if given["padding"] == "same":
+        spans = [gap * (width - 1) for gap, width in zip(dilation, value(weight).shape[2:], strict=True)]
+        if not all(isinstance(span, int) for span in spans):
+            return None
+        padding, odd = [span // 2 for span in spans], [side for span in spans[::-1] for side in (0, span % 2)]
+        x = graph.call(aten.constant_pad_nd.default, x, odd, 0) if any(odd) else x
     settings = (stride, padding, dilation, "output_padding" in given, extra, given["groups"])
-    return graph.call(aten.convolution.default, x, weight, bias, *settings, like=node)
+    if value(x).ndim == rank + 2:
+        return graph.call(aten.convolution.default, x, weight, bias, *settings, like=node)
+    batch = graph.call(aten.convolution.default, graph.reshape(x, [1, *value(x).shape]), weight, bias, *settings)
+    return graph.reshape(batch, value(node).shape, like=node)
 
 
 @rule(aten.addmm.default)
@@ -182,13 +202,29 @@ def _linear(graph: Graph, node: Node, x: Node, matrix: Node, bias: Node | None =
     return graph.call(aten.linear.default, x, weight, bias, like=node)
 
 
+def _first_result(graph: Graph, node: Node, op: Any, *args: Any) -> None:
+    """An op's other results are for training, and its spelling without them has the faster kernels."""
+    for user in list(node.users):
+        if user.args[1] == 0:
+            user.replace_all_uses_with(graph.call(op, *args, like=user))
+
+
 @rule(aten._native_batch_norm_legit_no_training.default)
 def _batch_norm(graph: Graph, node: Node, *args: Any) -> None:
     *tensors, momentum, epsilon = args
-    for user in list(node.users):
-        if user.args[1] == 0:
-            new = graph.call(aten.batch_norm.default, *tensors, False, momentum, epsilon, False, like=user)
-            user.replace_all_uses_with(new)
+    _first_result(graph, node, aten.batch_norm.default, *tensors, False, momentum, epsilon, False)
+
+
+@rule(aten.native_layer_norm.default)
+def _layer_norm(graph: Graph, node: Node, *args: Any) -> None:
+    _first_result(graph, node, aten.layer_norm.default, *args)
+
+
+@rule(aten.max_pool2d_with_indices.default, aten.max_pool3d_with_indices.default)
+def _max_pool(graph: Graph, node: Node, *args: Any) -> None:
+    if not any(user.args[1] for user in node.users):
+        op = aten.max_pool2d if node.target is aten.max_pool2d_with_indices.default else aten.max_pool3d
+        _first_result(graph, node, op.default, *args)
 
 
 @rule(aten._softmax.default, aten.softmax.int)
