@@ -111,6 +111,23 @@ def core_decompositions() -> dict[Any, Callable[..., Any]]:
     return dict(torch.export.default_decompositions().materialize()) | {op: decomposition_table[op] for op in extra}
 
 
+def decompositions() -> dict[Any, Callable[..., Any]]:
+    """All of torch's, with the reference implementations."""
+    from torch._decomp import decomposition_table
+
+    return dict(decomposition_table)
+
+
+@contextmanager
+def vetting_assumptions(mode: Any, vet: Callable[[Any, Any], None]) -> Iterator[None]:
+    """`vet` sees each sympy expression about sizes with the value about to be assumed for it, and may raise."""
+    mode.shape_env._check_frozen = vet
+    try:
+        yield
+    finally:
+        del mode.shape_env._check_frozen
+
+
 def trace(function: Callable[..., Any], values: Sequence[Any], mode: Any, table: Any) -> torch.fx.Graph:
     """The ATen graph of `function`, called on fake `values`."""
     from torch.fx.experimental.proxy_tensor import make_fx
@@ -123,6 +140,16 @@ def trace(function: Callable[..., Any], values: Sequence[Any], mode: Any, table:
 current_stream: Any = getattr(torch._C, "_cuda_getCurrentRawStream", None)
 current_gpu: Any = getattr(torch._C, "_cuda_getDevice", None)
 is_capturing: Any = getattr(torch._C, "_cuda_isCurrentStreamCapturing", None)
+
+
+def spin(cycles: int) -> None:
+    """Keep the current stream busy for that many of the GPU's clock cycles."""
+    torch.cuda._sleep(cycles)
+
+
+def current_annotations() -> dict[str, Any]:
+    """Those of the `annotated` block that is open."""
+    return torch.fx.traceback.get_current_meta().get("custom", {})
 
 
 def copy_all(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:

@@ -34,11 +34,15 @@ class Outside(Protocol):
 
 @dataclass
 class Evaluator:
-    """`retype` runs the graph's tensors of one floating-point type in another. `observe` sees every node run."""
+    """`retype` runs the graph's tensors of one floating-point type in another. `observe` sees every node run.
+
+    Labelling ops with their origins changes state that all threads share, so a compiled program does not do it.
+    """
 
     ops: OpTable
     outside: Outside
     tracing: bool = False
+    labelled: bool = True
     retype: dict[torch.dtype, torch.dtype] = field(default_factory=dict)
     observe: Callable[[Node, list[Any], tuple[Any, ...]], None] | None = None
 
@@ -62,7 +66,7 @@ class Evaluator:
         inputs = [None if name is None else _read(scope, name, node) for name in node.inputs]
         origin = Origin(node.op, node.module or node.name or next(filter(None, node.outputs), ""), node.op)
         try:
-            with torch_private.annotated(origins=(origin,)) if self.tracing else nullcontext():
+            with torch_private.annotated(origins=(origin,)) if self.labelled else nullcontext():
                 results = self._evaluate(node, inputs, scope)
         except KilnError:
             raise

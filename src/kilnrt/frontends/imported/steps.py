@@ -134,7 +134,7 @@ def _run_foreign(format: str, payload: str, inputs: list[Any]) -> list[Any]:
 def _interpreter(payload: str) -> Callable[[list[Any]], list[Any]]:
     format, encoded = json.loads(payload)
     model = Model(_front_end(format).OPS, _decode(encoded), [], {})
-    return lambda inputs: as_tensors(Evaluator(model.ops, Steps(model)).run(model.main, inputs, {}))
+    return lambda inputs: as_tensors(Evaluator(model.ops, Steps(model), labelled=False).run(model.main, inputs, {}))
 
 
 def _encode(item: Any) -> Any:
