@@ -82,7 +82,7 @@ def _convert(graph: Graph, node: Node, x: Node, *_: Any) -> Node:
 
 @rule(aten.view.default, aten._unsafe_view.default, aten.reshape.default, aten.view_as.default,
       aten.reshape_as.default, aten.flatten.using_ints, aten.unflatten.int, aten.unsqueeze.default,
-      aten.squeeze.default, aten.squeeze.dim, aten.squeeze.dims, aten.ravel.default)  # fmt: skip
+      aten.squeeze.default, aten.squeeze.dim, aten.squeeze.dims, aten.ravel.default, aten.view_copy.default)  # fmt: skip
 def _reshape(graph: Graph, node: Node, x: Node, *rest: Any) -> Node | None:
     if graph.depends_on_data(node):
         is_view = is_op(node, aten.view.default, aten._unsafe_view.default)
@@ -100,7 +100,7 @@ def _expand(graph: Graph, node: Node, x: Node, *_: Any) -> Node | None:
     return x if graph.shape(x) == graph.shape(node) else graph.call(aten.expand.default, x, shape, like=node)
 
 
-@rule(aten.permute.default)
+@rule(aten.permute.default, aten.permute_copy.default)
 def _permute(graph: Graph, node: Node, x: Node, order: list[int]) -> Node:
     order = [axis % len(order) for axis in order]
     if is_op(x, aten.permute.default):
@@ -122,7 +122,7 @@ def _slice(graph: Graph, node: Node, x: Node, axis: int, start: Any, end: Any, s
     return x if whole else None
 
 
-@rule(aten.narrow.default)
+@rule(aten.narrow.default, aten.narrow_copy.default)
 def _narrow(graph: Graph, node: Node, x: Node, axis: int, start: Any, length: Any) -> Node | None:
     if not isinstance(start, int) or start < 0 or graph.depends_on_data(node):
         return None
@@ -137,6 +137,16 @@ def _pad(graph: Graph, node: Node, x: Node, amounts: list[Any], *rest: Any) -> N
     return graph.call(aten.constant_pad_nd.default, x, amounts, rest[1] or 0, like=node) if is_constant else None
 
 
+@rule(aten.cat.default, aten.concat.default, aten.concatenate.default)
+def _cat(graph: Graph, node: Node, parts: list[Node], axis: int) -> Node | None:
+    """Empty parts go, such as the one that a cache of keys starts from."""
+    kept = [part for part in parts if 0 not in graph.shape(part)]
+    if not kept or (len(kept) == len(parts) > 1 and node.target is aten.cat.default):
+        return None
+    kept = [graph.cast(part, value(node).dtype) for part in kept]
+    return kept[0] if len(kept) == 1 else graph.call(aten.cat.default, kept, axis, like=node)
+
+
 @rule(aten.select.int)
 def _select(graph: Graph, node: Node, x: Node, axis: int, index: Any) -> Node | None:
     if not isinstance(index, int) or graph.depends_on_data(node):
@@ -145,11 +155,11 @@ def _select(graph: Graph, node: Node, x: Node, axis: int, index: Any) -> Node | 
     return graph.reshape(row, value(node).shape, like=node)
 
 
-@rule(aten.split.Tensor, aten.split_with_sizes.default, aten.chunk.default, aten.unbind.int)
+@rule(aten.split.Tensor, aten.split_with_sizes.default, aten.chunk.default, aten.unbind.int, aten.unbind_copy.int)
 def _split(graph: Graph, node: Node, x: Node, *_: Any) -> None:
     if graph.depends_on_data(node) or graph.depends_on_data(x):
         return
-    axis, unbinds = arguments(node)["dim"], node.target is aten.unbind.int
+    axis, unbinds = arguments(node)["dim"], is_op(node, aten.unbind.int, aten.unbind_copy.int)
     starts: list[Any] = [0]
     for part in value(node):
         starts.append(starts[-1] + (1 if unbinds else part.shape[axis]))

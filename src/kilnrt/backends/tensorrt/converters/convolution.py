@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from kilnrt.backends.tensorrt.axes import corner, lined_up
+from kilnrt.backends.tensorrt.axes import corner, lined_up, take
 from kilnrt.backends.tensorrt.network import Network
 from kilnrt.backends.tensorrt.registry import converter
 from kilnrt.backends.tensorrt.value import Value
@@ -37,6 +37,18 @@ def _fixed_filter(node: Node) -> str | None:
     return None if all(isinstance(number, int) for number in numbers) else "its filter or padding varies in size"
 
 
+def _with_gaps(net: Network, weight: Value, dilation: list[int]) -> Value:
+    """The filter with its dilation spelled out as zeros."""
+    for axis, gap in enumerate(dilation, 2):
+        places = torch.arange((weight.static_shape[axis] - 1) * gap + 1)
+        kept = (places % gap == 0).reshape([-1] + [1] * (weight.ndim - axis - 1))
+        if weight.constant is None:
+            weight = net.where(net.constant(kept), take(net, weight, net.constant(places // gap), axis), 0)
+        else:
+            weight = net.constant(weight.constant.index_select(axis, places // gap).where(kept, 0))
+    return weight
+
+
 @converter(aten.convolution.default, check=_fixed_filter)
 def convolution(
     net: Network, x: Value, weight: Value, bias: Value | None, stride: list[int], padding: list[int],
@@ -44,6 +56,8 @@ def convolution(
 ) -> Value:  # fmt: skip
     rank = weight.ndim - 2
     x = x.to(torch.float32) if transposed and x.dtype == torch.bfloat16 else x  # TensorRT has no such layer.
+    if transposed and max(stride) > 1 and max(dilation) > 1:  # Nor one that is both strided and dilated.
+        weight, dilation = _with_gaps(net, weight, per_axis(dilation, rank)), [1]
     before = per_axis(padding, rank, 0)
     after = [pad - more * transposed for pad, more in zip(before, per_axis(extra, rank, 0), strict=True)]
     if x.zero_padding_of and not transposed and len(x.zero_padding_of[1]) <= 2 * rank:
