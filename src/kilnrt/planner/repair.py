@@ -99,7 +99,7 @@ class Repairer:
         for check in [error.check] if isinstance(error, Mismatch) else checks.checks:
             probe = Probe(placed(check.inputs(), checks.signature, device), check.sizes, self._target, self._eager)
             try:
-                checks.verify(check, lambda *_, probe=probe: probe.values(graph, graph.outputs), device)  # type: ignore[misc]
+                checks.verify(check, lambda *_, probe=probe: probe.values(graph, graph.outputs), device)
             except Exception:
                 raise BuildError("PyTorch fails on the same graph too") from None
             errors = {
