@@ -175,3 +175,7 @@ def annotated(**annotations: Any) -> Iterator[None]:
     """Ops that an export traces inside this block get the annotations in `meta["custom"]`."""
     with torch.fx.traceback.preserve_node_meta(), torch.fx.traceback.annotate(annotations):
         yield
+
+
+def is_profiling() -> bool:
+    return torch.autograd.profiler._is_profiler_enabled

@@ -1,19 +1,181 @@
-"""Text for a terminal."""
+"""The table printer. Rows are dataclasses, whose fields are the columns."""
 
-from collections.abc import Iterable, Sequence
-from typing import Any
+from __future__ import annotations
 
-from rich.cells import cell_len, set_cell_size
+import dataclasses
+import shutil
+import sys
+import textwrap
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from rich.cells import cell_len
+
+from kilnrt.core.errors import KilnError
+from kilnrt.reports import tree
+from kilnrt.reports.text import printable as printable
+from kilnrt.reports.text import trimmed, with_dull_starts
+
+_GAP = "  "
+_NARROWEST = 20  # Rather than trim names further, the table gives up a column.
+_ROOMY = 100
 
 
-def printable(text: Any) -> str:
-    """Users' names stay text: an escape sequence or a line break in one is shown, not obeyed."""
-    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in str(text))
+@dataclass(frozen=True)
+class Column:
+    """How a field is shown. Text that is too long is kept, trimmed to `limit` and then as needed, or wrapped.
+
+    In a narrow terminal the columns with the highest `spare` go first, and those with 0 stay.
+    """
+
+    title: str | None = None
+    show: Callable[[Any], str] | None = None
+    fit: Literal["keep", "trim", "wrap"] = "keep"
+    limit: int = 60
+    spare: int = 0
+    hidden: bool = False
 
 
-def table(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> str:
-    """Aligned columns. The last is left to wrap, so it is the place for long text."""
-    cells = [[printable("-" if cell is None else cell) for cell in row] for row in (header, *rows)]
-    widths = [max(map(cell_len, column)) for column in zip(*cells, strict=True)]
-    lines = ("  ".join([*map(set_cell_size, row[:-1], widths), row[-1]]) for row in cells)
-    return "\n".join(f"  {line}".rstrip() for line in lines)
+def column(title: str | None = None, default: Any = dataclasses.MISSING, **style: Any) -> Any:
+    """A dataclass field, with the settings of a `Column`."""
+    return dataclasses.field(default=default, metadata={Column: Column(title, **style)})
+
+
+def tabulate(
+    rows: Iterable[Any],
+    *,
+    columns: Sequence[str] | None = None,
+    sort: str | None = None,
+    match: str | None = None,
+    depth: int | None = None,
+    top: int | None = None,
+    widths: Mapping[str, int] | None = None,
+    width: int | None = None,
+) -> str:
+    """Rows that have a `depth` are a tree, which `sort` and `top` take one set of siblings at a time.
+
+    `sort` puts large numbers first and text in order. `match` keeps the rows that hold that text in any field.
+    `width` is the terminal's by default, and a pipe has no limit.
+    """
+    if not (rows := list(rows)):
+        return ""
+    styles = {field.name: field.metadata.get(Column, Column()) for field in dataclasses.fields(rows[0])}
+    widths = widths or {}
+    for name in (*(columns or ()), *widths, *[sort] * bool(sort)):
+        if name not in styles:
+            raise KilnError(f"There is no column {name!r}. The columns are {', '.join(styles)}.")
+    for name, number in {"depth": depth, "top": top, "width": width, **widths}.items():
+        if number is not None and (not isinstance(number, int) or number < (name != "depth")):
+            raise KilnError(f"{name} must be a whole number from {int(name != 'depth')} up, not {number!r}.")
+    rows = _selected(rows, list(styles), sort, match, depth, top)
+    width = width or shutil.get_terminal_size((sys.maxsize, 0)).columns
+    names = columns or [name for name, style in styles.items() if not style.hidden and name != "depth"]
+    shown = [_Cells(name, styles[name], rows, widths.get(name)) for name in names]
+    shown[0].indent([tree.depth_of(row) * (1 + (width >= _ROOMY)) for row in rows])
+    if not columns:
+        shown[1:] = [cells for cells in shown[1:] if not (cells.style.spare and cells.is_empty)]
+    _fit(shown, width, may_drop=not columns)
+    lines = []
+    for cells in zip(*(cells.fitted() for cells in shown), strict=True):
+        for number in range(max(map(len, cells))):
+            parts = (
+                cell[number] if number < len(cell) else " " * c.width for cell, c in zip(cells, shown, strict=True)
+            )
+            lines.append(_GAP.join(["", *parts]).rstrip())
+    return "\n".join(lines)
+
+
+def table(header: Sequence[str], rows: Iterable[Sequence[Any]], width: int | None = None) -> str:
+    """For rows that have no dataclass of their own. The last column wraps, so it is the place for long text."""
+    fits = ["trim"] * (len(header) - 1) + ["wrap"]
+    fields = [(f"_{n}", Any, column(header[n], fit=fit, limit=sys.maxsize)) for n, fit in enumerate(fits)]
+    row_type = dataclasses.make_dataclass("Row", fields)
+    return tabulate((row_type(*row) for row in rows), width=width)
+
+
+def listing(facts: Mapping[str, str], width: int | None = None) -> str:
+    """A table of names and values, with no header."""
+    return table(("", ""), facts.items(), width).partition("\n")[2]
+
+
+def _selected(
+    rows: list[Any], names: list[str], sort: str | None, match: str | None, depth: int | None, top: int | None
+) -> list[Any]:
+    def rank(branch: tree.Branch) -> tuple[bool, Any]:
+        value = getattr(branch.row, sort or "")
+        return value is None, -value if _is_number(value) else value
+
+    def matches(row: Any) -> bool:
+        values = (getattr(row, name) for name in names)
+        return any(str(match).casefold() in _text(value).casefold() for value in values if not _is_number(value))
+
+    branches = tree.filtered(tree.nested(rows), matches) if match else tree.nested(rows)
+    branches = tree.arranged(branches, lambda siblings: (sorted(siblings, key=rank) if sort else siblings)[:top])
+    return [row for row in tree.flattened(branches) if depth is None or tree.depth_of(row) <= depth]
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, int | float) and not isinstance(value, bool)
+
+
+def _text(value: Any) -> str:
+    return ", ".join(map(str, value)) if isinstance(value, tuple) else "-" if value is None else str(value)
+
+
+class _Cells:
+    """One column's title and texts, and the width that it has been given so far."""
+
+    def __init__(self, name: str, style: Column, rows: list[Any], fixed: int | None) -> None:
+        values = [getattr(row, name) for row in rows]
+        show = style.show or _text
+        self.style, self.fixed = style, fixed
+        self.is_empty = not any(values)
+        self.is_numeric = any(map(_is_number, values))
+        title = name.replace("_", " ") if style.title is None else style.title
+        self.texts = [title, *(printable("-" if value is None else show(value)) for value in values)]
+        self.indent([0] * len(rows))
+
+    def indent(self, indents: list[int]) -> None:
+        self.indents = [0, *indents]
+        natural = max(indent + cell_len(text) for indent, text in zip(self.indents, self.texts, strict=True))
+        trims = self.style.fit == "trim"
+        self.width = self.fixed or (min(natural, self.style.limit + max(self.indents)) if trims else natural)
+        yields = not (self.fixed or self.is_numeric or self.style.fit == "keep")
+        self.yields = yields
+        self.least = min(self.width, _NARROWEST + max(self.indents)) if yields else self.width
+
+    def fitted(self) -> list[list[str]]:
+        """The lines of each cell."""
+        dull = with_dull_starts(self.texts[1:]) if self.style.fit == "trim" else set()
+        cells = []
+        for indent, text in zip(self.indents, self.texts, strict=True):
+            indent = min(indent, self.width // 2) if indent + cell_len(text) > self.width else indent
+            room = self.width - indent
+            if cell_len(text) <= room:
+                lines = [text]
+            elif self.style.fit == "wrap":
+                # textwrap counts characters, and some take two cells.
+                lines = textwrap.wrap(text, max(room // (1 + (cell_len(text) > len(text))), 1), break_on_hyphens=False)
+            else:
+                lines = [trimmed(text, room, at_start=text in dull)]
+            cells.append([self._padded(" " * indent + line) for line in lines or [""]])
+        return cells
+
+    def _padded(self, text: str) -> str:
+        padding = " " * (self.width - cell_len(text))
+        return padding + text if self.is_numeric else text + padding
+
+
+def _fit(shown: list[_Cells], width: int, may_drop: bool) -> None:
+    """Drops spare columns until the rest could fit, and then narrows the widest."""
+
+    def room() -> int:
+        return width - len(_GAP) * len(shown)
+
+    while may_drop and sum(c.least for c in shown) > room() and any(c.style.spare for c in shown[1:]):
+        shown.remove(max(shown[1:], key=lambda cells: cells.style.spare))
+    for cells in shown:
+        cells.width = min(cells.width, width) if cells.yields else cells.width
+    while sum(c.width for c in shown) > room() and (yielding := [c for c in shown if c.yields and c.width > 4]):
+        max(yielding, key=lambda cells: (cells.width > cells.least, cells.width - max(cells.indents))).width -= 1

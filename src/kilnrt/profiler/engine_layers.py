@@ -1,0 +1,34 @@
+"""Finds the TensorRT layer behind each kernel of an engine, and the ops behind each layer."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+from difflib import SequenceMatcher
+from typing import Any
+
+from kilnrt.profiler.parts import Outline, Part
+
+_NODE = re.compile(r"<(\w+)>")
+_IDLE = ("noop", "constant", "shape_call", "signal", "wait")
+
+
+def engine_parts(layers: Sequence[dict[str, Any]], kernels: Sequence[str], outline: Outline) -> list[Part]:
+    """A part for each of `kernels`, which are names in the order of their launch."""
+    layers = [layer for layer in layers if layer.get("LayerType", "").lower() not in _IDLE]
+    tactics = [layer.get("TacticName", "") for layer in layers]
+    named = set(tactics) & set(kernels)
+    keys = ([name if name in named else "" for name in names] for names in (tactics, kernels))
+    parts: list[Part] = []
+    for _, first, last, start, end in SequenceMatcher(None, *keys, autojunk=False).get_opcodes():
+        if last - first == end - start:
+            parts += [_part([layer], outline) for layer in layers[first:last]]
+        else:
+            parts += [_part(layers[first:last], outline)] * (end - start)
+    return parts
+
+
+def _part(layers: Sequence[dict[str, Any]], outline: Outline) -> Part:
+    names = (name for layer in layers for name in _NODE.findall(layer.get("Metadata", "")))
+    multiplies = any(layer.get("LayerType") not in ("kgen", "Reformat") for layer in layers)
+    return outline.part(names, " + ".join(layer["Name"] for layer in layers), multiplies)

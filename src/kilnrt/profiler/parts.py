@@ -1,0 +1,131 @@
+"""The parts of a compiled program that can be timed, and what each computes."""
+
+from __future__ import annotations
+
+import math
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+
+import torch
+
+from kilnrt.core import sizes
+from kilnrt.profiler.assembly import tensor_text
+from kilnrt.profiler.observer import precision_of
+from kilnrt.reports.profile_rows import Row
+from kilnrt.reports.tree import lineage
+from kilnrt.runtime.outline import Op, Result
+
+_CAST = "aten._to_copy.default"
+
+
+class Outline:
+    """A step's ops with the dims at known sizes."""
+
+    def __init__(self, backend: str, ops: Sequence[Op], dims: Mapping[str, int]) -> None:
+        self.backend, self._dims = backend, dims
+        self.ops = {op.name: op for op in ops}
+        self._positions = {name: position for position, name in enumerate(self.ops)}
+        self.users: dict[str, list[str]] = {name: [] for name in self.ops}
+        for op in ops:
+            for name in op.reads:
+                self.users.setdefault(name, []).append(op.name)
+
+    def part(self, names: Iterable[str], layer: str = "", multiplies: bool = True) -> Part:
+        known = {name for name in names if name in self.ops and self.ops[name].kind != "data"}
+        return Part(
+            self, [self.ops[name] for name in sorted(known, key=self._positions.__getitem__)], layer, multiplies
+        )
+
+    def operands(self, op: Op) -> list[Op]:
+        return [self.ops[name] for name in op.reads if name in self.ops]
+
+    def flops(self, op: Op) -> int:
+        return sizes.evaluate(op.flops, self._dims)
+
+    def shape(self, result: Result) -> list[int | None]:
+        return [sizes.evaluate(size, self._dims) for size in result.shape]
+
+    def size(self, op: Op) -> int:
+        """The bytes of its results. One whose size depends on the data does not count."""
+        return sum(math.prod(s or 0 for s in self.shape(r)) * getattr(torch, r.dtype).itemsize for r in op.results)
+
+    def traffic(self, ops: Sequence[Op]) -> int:
+        """The fewest bytes that computing `ops` together must read and write."""
+        inside, read = {op.name for op in ops}, dict[str, int]()
+        for op in ops:
+            for source in (source for source in self.operands(op) if source.name not in inside):
+                whole = self._stored_size(source)
+                wanted = whole if op.kind == "compute" else self.size(op)
+                read[source.name] = min(read.get(source.name, 0) + wanted, whole)
+        return sum(read.values()) + sum(self.size(op) for op in ops if not inside.issuperset(self.users[op.name]))
+
+    def _stored_size(self, op: Op) -> int:
+        """An expanded view is larger than what it shows."""
+        size = self.size(op)
+        while op.kind == "view" and (operands := self.operands(op)):
+            size = min(size, self.size(op := operands[0]))
+        return size
+
+
+@dataclass(eq=False)
+class Part:
+    """A fused kernel, a TensorRT layer or a PyTorch op. `multiplies` is false if it is known to hold no product."""
+
+    outline: Outline
+    ops: list[Op]
+    layer: str = ""
+    multiplies: bool = True
+    kernels: list[Row] = field(default_factory=list)
+    time_us: float = 0.0
+
+    @property
+    def name(self) -> str:
+        """Its ops, without the views and casts if there are others."""
+        telling = [op for op in self.ops if _is_telling(op)] or self.ops
+        names = (op.op.removeprefix("aten.").rsplit(".", 1)[0].replace("_to_copy", "to") for op in telling)
+        short = (name.replace("scaled_dot_product_", "") for name in names)
+        return "+".join(dict.fromkeys(short)) or self.layer or self.outline.backend
+
+    def __str__(self) -> str:
+        return f"{self.name} {', '.join(_origins(self.ops))}".strip()
+
+
+def rows_of(parts: Sequence[Part]) -> list[Row]:
+    """An op can take several parts, as a product and then its bias. Its FLOPs go to the likeliest one alone."""
+    owners = {
+        id(op): part for part in sorted(parts, key=lambda p: (p.multiplies, p.time_us)) for op in part.ops if op.flops
+    }
+    return [_row(part, [op for op in part.ops if owners.get(id(op), part) is part]) for part in parts]
+
+
+def _row(part: Part, own: list[Op]) -> Row:
+    outline = part.outline
+    row = Row(part.name, "op", time_us=part.time_us, backend=outline.backend, layer=part.layer)
+    if not part.ops:
+        return row
+
+    def weight(op: Op) -> tuple[int, bool, int]:
+        return outline.flops(op), _is_telling(op), outline.traffic([op])
+
+    main = max(own or part.ops, key=weight)
+    tensors = [result for operand in outline.operands(main) for result in operand.results]
+    row.module = os.path.commonprefix([lineage(place.module) for place in main.places] or [[""]])[-1]  # type: ignore[arg-type]
+    row.origins = _origins(part.ops)
+    row.stack = tuple(dict.fromkeys(place.line for op in part.ops for place in op.places if place.line))
+    row.shapes = ", ".join(tensor_text(result.dtype, outline.shape(result)) for result in tensors)
+    row.precision = precision_of([result.dtype for result in (*tensors, *main.results)])
+    row.flops = sum(map(outline.flops, own))
+    if part.kernels or main.kind != "view":
+        row.bytes = outline.traffic(own)
+    if not own:
+        row.name = f"({row.name}'s helper)"
+    return row
+
+
+def _is_telling(op: Op) -> bool:
+    return op.kind != "view" and op.op != _CAST
+
+
+def _origins(ops: Iterable[Op]) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(place.module or "(model)" for op in ops for place in op.places))

@@ -1,0 +1,103 @@
+"""An uncompiled model with its inputs, as a call that can be repeated and that leaves no trace."""
+
+from __future__ import annotations
+
+import copy
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from typing import Any
+
+import torch
+from torch import nn
+
+from kilnrt.core.errors import CaptureError, summary
+from kilnrt.frontends.capture import capture
+from kilnrt.frontends.source import Source
+from kilnrt.planner.synthetic import choose_fills, generate
+from kilnrt.profiler.trace import Marker
+
+
+class ModulePath(str):
+    """The label of a module's range."""
+
+    def __str__(self) -> str:
+        return self[:] or "(model)"
+
+
+class Subject:
+    """On another device than the model's own, a copy of the model runs."""
+
+    def __init__(self, source: Source, device: torch.device) -> None:
+        self.device, self._arguments = device, source.arguments
+        self.module = source.module if device == source.device else copy.deepcopy(source.module).to(device)
+        given = zip(_examples(source), source.arguments.signature.inputs, strict=True)
+        self._inputs = [tensor.to("cpu" if spec.on_host else device, copy=True) for tensor, spec in given]
+        self._buffers = [(m, name, b) for m in self.module.modules() for name, b in m.named_buffers(recurse=False)]
+        self._before = [(tensor, tensor.clone()) for tensor in (*self._inputs, *(b for *_, b in self._buffers))]
+
+    def __call__(self) -> Any:
+        return self._arguments.call(self.module, self._inputs)
+
+    def reset(self) -> None:
+        for module, name, buffer in self._buffers:
+            if getattr(module, name) is not buffer:
+                setattr(module, name, buffer)
+        for tensor, before in self._before:
+            tensor.copy_(before)
+
+    @contextmanager
+    def ready(self) -> Iterator[None]:
+        """Runs the model once, which shows what it writes to."""
+        with torch.no_grad(), undisturbed(self.device):
+            try:
+                try:
+                    self()
+                except Exception as error:
+                    raise CaptureError(f"The model fails on these inputs: {summary(error)}") from error
+                finally:
+                    self._before = [pair for pair in self._before if not torch.equal(*pair)]
+                    self.reset()
+                yield
+            finally:
+                self.reset()
+
+    @contextmanager
+    def marked(self, marker: Marker) -> Iterator[None]:
+        """The hooks are global, because some of torch's layers leave their fast path if they have their own."""
+        paths = {id(module): ModulePath(path) for path, module in self.module.named_modules()}
+        thread = threading.get_ident()
+
+        def enter(module: nn.Module, _: Any) -> None:
+            if id(module) in paths and threading.get_ident() == thread:
+                marker.push(paths[id(module)])
+
+        def leave(module: nn.Module, *_: Any) -> None:
+            if id(module) in paths and threading.get_ident() == thread:
+                marker.pop()
+
+        hooks = nn.modules.module
+        with hooks.register_module_forward_pre_hook(enter), hooks.register_module_forward_hook(leave, always_call=True):
+            yield
+
+
+@contextmanager
+def undisturbed(device: torch.device) -> Iterator[None]:
+    """Makes the device current, and puts the random generators back afterwards."""
+    on_gpu = device.type == "cuda"
+    with torch.random.fork_rng([device] * on_gpu), torch.cuda.device(device) if on_gpu else nullcontext():
+        yield
+
+
+def _examples(source: Source) -> list[torch.Tensor]:
+    """Where only a shape was given, the graph tells which data is valid."""
+    given = source.arguments
+    if all(example is not None for example in given.examples):
+        return list(given.examples)  # type: ignore[arg-type]
+    graph = capture(source)
+    named = graph.signature.named(graph.signature.corner("opt"))
+    for spec, example in zip(graph.signature.inputs, given.examples, strict=True):
+        shape = () if example is None else example.shape
+        named |= {name: size for name, size in zip(spec.shape, shape, strict=False) if isinstance(name, str)}
+    made = generate(graph.signature, choose_fills(graph, given.examples, given.values), tuple(named.values()), 0)
+    return [new if example is None else example for example, new in zip(given.examples, made, strict=False)]

@@ -1,0 +1,147 @@
+"""The rows of a profile, and the views that are made from them."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Hashable, Iterable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Literal
+
+from kilnrt.reports import tree
+from kilnrt.reports.table import column
+from kilnrt.reports.text import percent, with_prefix
+
+_NUMBER = re.compile(r"\d+")
+microseconds = "{:.1f}".format
+
+
+def _amount(number: float) -> str:
+    return with_prefix(number) if number else ""
+
+
+@dataclass(slots=True)
+class Row:
+    """A module, an op, one of an op's kernels, or time that belongs to no layer.
+
+    `time_us` is on the GPU, or on the CPU if the model runs there, and includes the rows below. In a compiled
+    model an op is all that one kernel or TensorRT layer computes, and `origins` lists every module in it.
+    `least_us` is the time that the row would take at the device's measured limits.
+    """
+
+    name: str = column(fit="trim", limit=48)
+    kind: Literal["module", "op", "kernel", "overhead"] = column(hidden=True)
+    depth: int = 0
+    module: str = column(default="", fit="trim", hidden=True)
+    type: str = column(default="", fit="trim", limit=24, spare=7)
+    calls: int = column(default=1, spare=1)
+    time_us: float = column("µs", 0.0, show=microseconds)
+    share: float = column(default=0.0, show=percent)
+    cpu_us: float | None = column("CPU µs", None, show=microseconds, spare=3)
+    flops: int = column("FLOPs", 0, show=_amount, spare=2)
+    bytes: int = column(default=0, show=_amount, spare=4)
+    least_us: float = column("least µs", 0.0, show=microseconds, hidden=True)
+    of_limit: float | None = column(default=None, show=percent, spare=1)
+    bound: str = column(default="", spare=9)
+    backend: str = column("back end", "", spare=6)
+    precision: str = column(default="", spare=5)
+    origins: tuple[str, ...] = column(default=(), fit="trim", limit=120, spare=8)
+    shapes: str = column(default="", fit="trim", limit=80, spare=10)
+    stack: tuple[str, ...] = column(default=(), fit="wrap", hidden=True)
+    layer: str = column(default="", fit="trim", hidden=True)
+
+
+def added(first: Row, rows: Sequence[Row], **changes: Any) -> Row:
+    """`first` with the figures of `rows` together."""
+    time, least = sum(row.time_us for row in rows), sum(row.least_us for row in rows)
+    on_cpu = [row.cpu_us for row in rows if row.cpu_us is not None]
+    limited = {row.bound for row in rows if row.bound}
+    return replace(
+        first,
+        time_us=time,
+        share=sum(row.share for row in rows),
+        cpu_us=sum(on_cpu) if on_cpu else None,
+        flops=sum(row.flops for row in rows),
+        bytes=sum(row.bytes for row in rows),
+        least_us=least,
+        of_limit=least / time if least and time else None,
+        bound=limited.pop() if len(limited) == 1 else "",
+        backend=_joined(row.backend for row in rows),
+        precision=_joined(row.precision for row in rows),
+        **changes,
+    )
+
+
+def _joined(labels: Iterable[str]) -> str:
+    return "+".join(sorted({part for label in set(labels) for part in label.split("+") if part}))
+
+
+def masked(name: str) -> str:
+    return _NUMBER.sub("*", name)
+
+
+def common_name(names: Iterable[str]) -> str:
+    """Of names that differ only in their numbers. Those that differ become stars."""
+    first, *others = dict.fromkeys(names)
+    if not others:
+        return first
+    numbers = iter(zip(*map(_NUMBER.findall, (first, *others)), strict=False))
+    return _NUMBER.sub(lambda found: found[0] if len(set(next(numbers, ()))) == 1 else "*", first)
+
+
+def likeness(row: Any) -> Hashable:
+    """Modules are repeats of each other if only a number in their names tells them apart."""
+    if row.kind == "module":
+        return masked(row.name), row.type, row.shapes, row.flops
+    return row.kind, row.name, row.shapes
+
+
+def summary(rows: list[Row]) -> list[Row]:
+    """The tree without kernels, and with repeated layers merged."""
+
+    def combine(group: list[Row]) -> Row:
+        if len(group) == 1:
+            return group[0]
+        alike: dict[str, list[str]] = {}
+        for origin in (origin for row in group for origin in row.origins):
+            alike.setdefault(masked(origin), []).append(origin)
+        return added(
+            group[0],
+            group,
+            name=common_name(row.name for row in group),
+            module=common_name(row.module for row in group),
+            calls=sum(row.calls for row in group),
+            origins=tuple(map(common_name, alike.values())),
+        )
+
+    return list(tree.flattened(tree.merged(tree.nested(r for r in rows if r.kind != "kernel"), likeness, combine)))
+
+
+def layers(rows: list[Row]) -> list[Row]:
+    """Each module by its own time, without that of the modules inside it. The slowest is first."""
+    found = []
+
+    def visit(branch: tree.Branch) -> None:
+        row, inner = branch.row, [child for child in branch.children if child.row.kind == "module"]
+        ops = [child.row for child in branch.children if child.row.kind == "op"]
+        origins = tuple(dict.fromkeys(origin for op in ops for origin in op.origins if origin != row.module))
+        own = added(row, ops, name=row.module or row.name, depth=0, origins=origins)
+        # On the CPU, a module's Python code takes time too.
+        own.time_us = row.time_us - sum(child.row.time_us for child in inner)
+        own.share = row.share - sum(child.row.share for child in inner)
+        own.cpu_us = row.cpu_us and row.cpu_us - sum(child.row.cpu_us or 0 for child in inner)
+        own.of_limit = own.least_us / own.time_us if own.least_us and own.time_us > 0 else None
+        if own.time_us > 1e-3:
+            found.append(own)
+        for child in inner:
+            visit(child)
+
+    for root in tree.nested(rows):
+        if root.row.kind == "module":
+            visit(root)
+    return sorted(found, key=lambda row: -row.time_us)
+
+
+def ops(rows: list[Row]) -> list[Row]:
+    """Each op under its module's full path. The slowest is first."""
+    found = [replace(row, name=f"{row.module} {row.name}".strip(), depth=0) for row in rows if row.kind == "op"]
+    return sorted(found, key=lambda row: -row.time_us)
