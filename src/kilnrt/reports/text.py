@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import itertools
-import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from rich.cells import cell_len, set_cell_size
@@ -16,13 +15,19 @@ def printable(text: Any) -> str:
     return text if text.isprintable() else "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
 
 
+def shared_length(*sequences: Sequence[Any]) -> int:
+    """How far they agree from the start."""
+    differing = (index for index, items in enumerate(zip(*sequences, strict=False)) if len(set(items)) > 1)
+    return next(differing, min(map(len, sequences)))
+
+
 def with_dull_starts(names: Iterable[str]) -> set[str]:
     """The names whose start says less than their end, because more of it is also another name's."""
 
     def shared(texts: list[str]) -> dict[str, int]:
         lengths = dict.fromkeys(texts, 0)
         for pair in itertools.pairwise(sorted(texts)):
-            length = len(os.path.commonprefix(pair))
+            length = shared_length(*pair)
             lengths.update({text: max(lengths[text], length) for text in pair})
         return lengths
 

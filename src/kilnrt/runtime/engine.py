@@ -19,6 +19,8 @@ from kilnrt.runtime.tensorrt_library import Library
 
 @dataclass(frozen=True)
 class Binding:
+    """An output's size is `None` if only the engine knows it."""
+
     name: str
     dtype: str
     shape: tuple[size_math.Expr, ...]
@@ -143,10 +145,10 @@ class EngineStep:
         for binding in self.layout.inputs + self.layout.carriers:
             if not context.handle.set_input_shape(binding.name, shape(binding)):
                 raise self.library.failure(f"refused the shape {shape(binding)}")
-        context.output_shapes = tuple(map(shape, self.layout.outputs))
-        for binding, expected in zip(self.layout.outputs, context.output_shapes, strict=True):
-            found = list(context.handle.get_tensor_shape(binding.name))
-            if found != expected:  # Running on would write past the end of the output.
+        context.output_shapes = tuple(list(context.handle.get_tensor_shape(b.name)) for b in self.layout.outputs)
+        for found, expected in zip(context.output_shapes, map(shape, self.layout.outputs), strict=True):
+            # Running on would write past the end of the output.
+            if found != expected and (None not in expected or min(found, default=0) < 0):
                 raise self.library.failure(f"computed the shape {found} where {expected} is right")
         context.scratch_bytes = max(context.handle.update_device_memory_size_for_shapes(), 256)
         context.sizes = sizes
