@@ -69,7 +69,9 @@ converter(aten.instance_norm.default)(partial(_channel_norm, []))
 
 @converter(aten.softmax.int)
 def softmax(net: Network, x: Value, axis: int, *_: Any) -> Value:
-    return net.apply("softmax", x, axes=net.axes(x, [axis])) if x.ndim else x - x + 1
+    if x.ndim < 2:
+        return net.reshape(softmax(net, net.with_rank(x, 2), -1), x.shape)
+    return net.apply("softmax", x, axes=net.axes(x, [axis]))
 
 
 @converter(aten.log_softmax.int, aten._log_softmax.default)

@@ -4,6 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from typing import Any
+
+from torch.fx import Node
 
 from kilnrt.backends.tensorrt.axes import clamped, take
 from kilnrt.backends.tensorrt.network import Network
@@ -29,6 +32,10 @@ def _replicated(net: Network, positions: Value, last: Size) -> Value:
     return clamped(net, positions, 0, last)
 
 
+def _wrapped(net: Network, positions: Value, last: Size) -> Value:
+    return positions - net.binary("FLOOR_DIV", positions, last + 1) * (last + 1)
+
+
 def _pad(fold: Callable[[Network, Value, Size], Value], net: Network, x: Value, padding: Sequence[Size]) -> Value:
     for axis, before, after in zip(reversed(range(x.ndim)), padding[::2], padding[1::2], strict=False):
         if (before, after) != (0, 0):
@@ -38,3 +45,14 @@ def _pad(fold: Callable[[Network, Value, Size], Value], net: Network, x: Value, 
 
 converter(*(getattr(aten, f"reflection_pad{rank}d").default for rank in (1, 2, 3)))(partial(_pad, _reflected))
 converter(*(getattr(aten, f"replication_pad{rank}d").default for rank in (1, 2, 3)))(partial(_pad, _replicated))
+
+
+def _crops_nothing(node: Node) -> str | None:
+    amounts: Any = node.args[1]
+    crops = node.args[2] == "circular" and any(isinstance(amount, int) and amount < 0 for amount in amounts)
+    return "it both wraps around and crops" if crops else None
+
+
+@converter(aten.pad.default, check=_crops_nothing)
+def pad(net: Network, x: Value, padding: Sequence[Size], mode: str, _: Any) -> Value:
+    return _pad({"reflect": _reflected, "replicate": _replicated, "circular": _wrapped}[mode], net, x, padding)
