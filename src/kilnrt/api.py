@@ -23,6 +23,7 @@ def compile(
     inputs: Any = None,
     *,
     kwargs: Mapping[str, Any] | None = None,
+    data: Iterable[Any] | None = None,
     device: Any = None,
     on_event: Listeners = None,
     progress: bool | None = None,
@@ -30,14 +31,13 @@ def compile(
 ) -> CompiledModel:
     """Compile a model into the fastest program that gives its answers.
 
-    `model` is an `nn.Module`, an `ExportedProgram`, a `.pt2` path, "package.module:factory" or "hf:NAME".
-    `inputs` is a tuple of positional arguments or a dict of named ones, holding tensors, arrays,
-    `kilnrt.Input`s and plain values. The options are `precision`, `backends`, `time_budget`,
-    `torch_executed_ops`, `fp32_ops`, `min_block_size`, `require_full_compilation`, `cuda_graphs`,
-    `cache` and `tensorrt`; docs/reference.md describes them.
+    `model` is an `nn.Module`, an `ExportedProgram`, a Paddle layer, an `onnx.ModelProto`, the path of an ONNX,
+    Paddle or `.pt2` model, "package.module:factory" or "hf:NAME". `inputs` is a tuple of positional arguments
+    or a dict of named ones, holding tensors, arrays, `kilnrt.Input`s and plain values. `data` yields batches of
+    that form, from which the ranges of shapes and values are collected. docs/reference.md describes the options.
     """
     started, settings, events = time.perf_counter(), Options.parse(**options), _events(on_event, progress)
-    prepared = compiling.prepare(model, inputs, kwargs, device, settings, events)
+    prepared = compiling.prepare(model, inputs, kwargs, device, settings, events, data)
     return compiling.compile_prepared(prepared, settings, events, started)
 
 
@@ -49,11 +49,17 @@ def load(
 
 
 def explain(
-    model: Any, inputs: Any = None, *, kwargs: Mapping[str, Any] | None = None, device: Any = None, **options: Any
+    model: Any,
+    inputs: Any = None,
+    *,
+    kwargs: Mapping[str, Any] | None = None,
+    data: Iterable[Any] | None = None,
+    device: Any = None,
+    **options: Any,
 ) -> Report:
     """Which parts TensorRT would take, and why it refuses the others. Nothing is built or run."""
     settings = Options.parse(**options)
-    return standalone.explain(compiling.prepare(model, inputs, kwargs, device, settings, Events()), settings)
+    return standalone.explain(compiling.prepare(model, inputs, kwargs, device, settings, Events(), data), settings)
 
 
 def build_engine(
@@ -61,6 +67,7 @@ def build_engine(
     inputs: Any = None,
     *,
     kwargs: Mapping[str, Any] | None = None,
+    data: Iterable[Any] | None = None,
     device: Any = None,
     on_event: Listeners = None,
     progress: bool | None = None,
@@ -68,7 +75,7 @@ def build_engine(
 ) -> bytes:
     """One plain TensorRT engine for the whole model, or an error that names the ops in the way."""
     settings, events = Options.parse(**options), _events(on_event, progress)
-    prepared = compiling.prepare(model, inputs, kwargs, device, settings, events)
+    prepared = compiling.prepare(model, inputs, kwargs, device, settings, events, data)
     return standalone.plain_engine(prepared, settings, events)
 
 

@@ -13,7 +13,8 @@ from kilnrt.reports.table import printable
 
 
 def bench(
-    model: common.Runnable,
+    model: common.Runnable = None,
+    onnx: common.Onnx = None,
     shapes: common.Shapes = None,
     precision: common.Precision = None,
     device: common.DeviceName = None,
@@ -23,7 +24,7 @@ def bench(
     """Measure the latency of whole calls, with inputs that are already on the device."""
     from kilnrt.planner.timing import interleaved_samples
 
-    fast = common.open_model(model, shapes, precision, device)
+    fast = common.open_model(common.the_model(model, onnx), shapes, precision, device)
     inputs = common.synthetic_inputs(fast, shapes)
     call = partial(fast.call_flat, inputs)
     for _ in range(3):  # The second call at new sizes captures a CUDA graph.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -16,7 +17,8 @@ from kilnrt.reports.table import printable
 
 
 def build(
-    model: common.Model,
+    model: common.Model = None,
+    onnx: common.Onnx = None,
     output: Annotated[Path | None, Option("--output", "-o", help="The .kiln file. [default: model.kiln]")] = None,
     save_engine: Annotated[
         Path | None, Option("--save-engine", "--saveEngine", help="Write one plain TensorRT engine.")
@@ -25,6 +27,7 @@ def build(
     min_shapes: common.MinShapes = None,
     opt_shapes: common.OptShapes = None,
     max_shapes: common.MaxShapes = None,
+    data: common.Data = None,
     precision: common.Precision = None,
     fp16: Annotated[bool, Option("--fp16", help="The same as --precision fp16.")] = False,
     fp32_ops: Annotated[list[str] | None, Option(help="Ops or modules to keep in FP32.")] = None,
@@ -35,6 +38,7 @@ def build(
     require_full_compilation: Annotated[
         bool, Option("--require-full-compilation", help="Fail unless TensorRT can take every op.")
     ] = False,
+    repair: Annotated[bool, Option(help="Narrow a fault of a back end down, and work around it.")] = True,
     cuda_graphs: Annotated[int | None, Option(help="The most CUDA graphs to keep. 0 turns them off.")] = None,
     device: common.DeviceName = None,
     dla_core: Annotated[int | None, Option("--dla-core", "--useDLACore", help="Build for this DLA core.")] = None,
@@ -48,14 +52,16 @@ def build(
     json: common.Json = False,
 ) -> None:
     """Compile, verify and save a model."""
+    model = common.the_model(model, onnx)
     if fp16 and precision is not None:
         raise KilnError("Give --fp16 or --precision, not both.")
     if dla_core is not None and device is not None:
         raise KilnError("Give --dla-core or --device, not both.")
     output = output or (None if save_engine else Path("model.kiln"))
     files = {key: path for key, path in (("output", output), ("engine", save_engine)) if path}
-    if len({path.resolve() for path in (*files.values(), Path(model))}) <= len(files):
-        raise KilnError("The model, --output and --save-engine must be different files.")
+    read = {os.path.realpath(os.path.expanduser(path)) for path in (model, *(data or ()))}
+    if len({os.path.realpath(path.expanduser()) for path in files.values()} - read) < len(files):
+        raise KilnError("The model, --data, --output and --save-engine must be different files.")
     for path in files.values():
         require_writable(path)
     named = device if dla_core is None else f"dla:{dla_core}"
@@ -69,6 +75,7 @@ def build(
         "torch_executed_ops": common.listed(torch_executed_ops),
         "min_block_size": min_block_size,
         "require_full_compilation": require_full_compilation,
+        "repair": repair,
         "cuda_graphs": cuda_graphs,
         "tensorrt": kilnrt.TensorRTOptions(
             workspace=workspace and workspace << 20,
@@ -78,13 +85,13 @@ def build(
         ),
     }
     with common.results_only_on_stdout():
-        engine = kilnrt.build_engine(model, given, **options) if save_engine else b""
-        fast = kilnrt.compile(model, given, **options) if output else None
+        engine = kilnrt.build_engine(model, given, data=common.batches(data), **options) if save_engine else b""
+        fast = kilnrt.compile(model, given, data=common.batches(data), **options) if output else None
     if save_engine:
         with atomic_write(save_engine) as file:
             file.write(engine)
     if fast and output:
         fast.save(output)
-    data = {key: str(path) for key, path in files.items()} | {"report": fast and fast.report.to_dict()}
+    result = {key: str(path) for key, path in files.items()} | {"report": fast and fast.report.to_dict()}
     wrote = "\n".join(f"Wrote {printable(path)}" for path in files.values())
-    common.show(json, data, f"{fast.report}\n\n{wrote}" if fast else wrote)
+    common.show(json, result, f"{fast.report}\n\n{wrote}" if fast else wrote)

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import json
+import os
 import sys
+import zipfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -13,13 +15,21 @@ from typer import Argument, Option
 
 import kilnrt
 from kilnrt.cli import shapes
-from kilnrt.core.errors import InputError
+from kilnrt.core.errors import FileError, InputError, summary
 
 if TYPE_CHECKING:
     from kilnrt import CompiledModel
 
-Model = Annotated[str, Argument(help="A .pt2 file, package.module:factory, or hf:NAME.")]
-Runnable = Annotated[str, Argument(help="A .kiln file, or a model to compile with default settings.")]
+_MODELS = "an ONNX or .pt2 file; a Paddle file, prefix or folder; package.module:factory; or hf:NAME"
+Model = Annotated[str | None, Argument(help=f"The model: {_MODELS}.", show_default=False)]
+Runnable = Annotated[
+    str | None,
+    Argument(help=f"A .kiln file, or a model to compile with default settings: {_MODELS}.", show_default=False),
+]
+Onnx = Annotated[str | None, Option("--onnx", help="The model, as trtexec takes it.")]
+Data = Annotated[
+    list[Path] | None, Option("--data", help="A batch as .npz or .npy. Repeat it, and the batches give the ranges.")
+]
 Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
 Shapes = Annotated[str | None, Option("--shapes", help="Input shapes, such as x:1x3x224x224,ids:1x128:int64.")]
 MinShapes = Annotated[str | None, Option("--min-shapes", "--minShapes", help="The smallest shapes.")]
@@ -47,12 +57,38 @@ def show(as_json: bool, data: Any, text: str) -> None:
     print(json.dumps(data, indent=2) if as_json else text)
 
 
-def open_model(model: str, given_shapes: str | None, precision: str | None, device: str | None) -> CompiledModel:
+def the_model(model: str | None, onnx: str | None) -> str:
+    if (model is None) == (onnx is None):
+        raise InputError("Give one model: as the argument, or with --onnx.")
+    return model or onnx or ""
+
+
+def read_arrays(path: Path) -> Any:
+    """A batch: a dict, or a list for an .npy or for arrays that `numpy.savez` was given without names."""
+    import numpy as np
+
+    try:
+        loaded = np.load(path.expanduser(), allow_pickle=False)
+        arrays = {"arr_0": loaded} if isinstance(loaded, np.ndarray) else dict(loaded)
+    except (OSError, ValueError, EOFError, zipfile.BadZipFile) as error:
+        raise FileError(f"Cannot read {path} as .npy or .npz: {summary(error)}") from error
+    unnamed = [f"arr_{index}" for index in range(len(arrays))]
+    return [arrays[key] for key in unnamed] if arrays.keys() == set(unnamed) else arrays
+
+
+def batches(paths: list[Path] | None) -> Iterator[Any] | None:
+    return map(read_arrays, paths) if paths else None
+
+
+def open_model(
+    model: str, given_shapes: str | None, precision: str | None, device: str | None, example: Any = None
+) -> CompiledModel:
+    """A model that must be compiled takes its shapes from `example`, unless they are given."""
     with results_only_on_stdout():
-        if Path(model).suffix.lower() == ".pt2" or (":" in model and not Path(model).is_file()):
-            return kilnrt.compile(
-                model, shapes.inputs(given_shapes, None, None, None), precision=precision, device=device
-            )
+        suffix = Path(model).suffix.lower()
+        if suffix != ".kiln" and (suffix == ".pt2" or not zipfile.is_zipfile(os.path.expanduser(model))):
+            inputs = shapes.inputs(given_shapes, None, None, None) or example
+            return kilnrt.compile(model, inputs, precision=precision, device=device)
         if precision is not None:
             raise InputError("A .kiln file has its precision already. Choose it with `kilnrt build`.")
         return kilnrt.load(model, device=device)

@@ -6,11 +6,13 @@ from kilnrt.cli.shapes import inputs
 
 
 def explain(
-    model: common.Model,
+    model: common.Model = None,
+    onnx: common.Onnx = None,
     shapes: common.Shapes = None,
     min_shapes: common.MinShapes = None,
     opt_shapes: common.OptShapes = None,
     max_shapes: common.MaxShapes = None,
+    data: common.Data = None,
     precision: common.Precision = None,
     torch_executed_ops: common.TorchOps = None,
     min_block_size: common.MinBlockSize = None,
@@ -19,8 +21,9 @@ def explain(
     """Show what TensorRT would take and why it refuses the rest. Builds nothing."""
     with common.results_only_on_stdout():
         report = kilnrt.explain(
-            model,
+            common.the_model(model, onnx),
             inputs(shapes, min_shapes, opt_shapes, max_shapes),
+            data=common.batches(data),
             precision=precision,
             torch_executed_ops=common.listed(torch_executed_ops),
             min_block_size=min_block_size,

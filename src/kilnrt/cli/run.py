@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import zipfile
 from pathlib import Path
 from typing import Annotated, Any
 
 from typer import Option
 
 from kilnrt.cli import common
-from kilnrt.core.errors import FileError, InputError, summary
+from kilnrt.core.errors import InputError
 from kilnrt.core.files import atomic_write
 from kilnrt.reports.table import table
 
@@ -17,7 +16,8 @@ _SHOWN_VALUES = 4
 
 
 def run(
-    model: common.Runnable,
+    model: common.Runnable = None,
+    onnx: common.Onnx = None,
     data: Annotated[
         Path | None, Option("--input", "-i", help="An .npz with an array for each input, or one .npy.")
     ] = None,
@@ -34,8 +34,8 @@ def run(
     from kilnrt.ir.nodes import dtype_name
     from kilnrt.ir.tensors import to_numpy
 
-    arrays = _read(data) if data else None
-    fast = common.open_model(model, shapes, precision, device)
+    arrays = common.read_arrays(data) if data else None
+    fast = common.open_model(common.the_model(model, onnx), shapes, precision, device, arrays)
     names = [spec.name for spec in fast.signature.inputs]
     inputs = common.synthetic_inputs(fast, shapes) if arrays is None else _by_name(arrays, names)
     results = dict(zip(fast.signature.result_names, map(torch.as_tensor, fast.call_flat(inputs)), strict=True))
@@ -52,19 +52,10 @@ def _first_values(tensor: Any) -> str:
     return " ".join(f"{value:.5g}" if isinstance(value, float) else str(value) for value in values)
 
 
-def _read(path: Path) -> dict[str, Any]:
-    import numpy as np
-
-    try:
-        loaded = np.load(path, allow_pickle=False)
-        return {"arr_0": loaded} if isinstance(loaded, np.ndarray) else dict(loaded)
-    except (OSError, ValueError, EOFError, zipfile.BadZipFile) as error:
-        raise FileError(f"Cannot read {path} as .npy or .npz: {summary(error)}") from error
-
-
-def _by_name(arrays: dict[str, Any], names: list[str]) -> list[Any]:
-    """`numpy.savez` calls arrays that were given no name arr_0, arr_1 and so on."""
-    for keys in (names, [f"arr_{index}" for index in range(len(names))]):
-        if arrays.keys() == set(keys):
-            return [arrays[key] for key in keys]
-    raise InputError(f"The file holds {', '.join(arrays)}, but the model takes {', '.join(names)}.")
+def _by_name(arrays: Any, names: list[str]) -> list[Any]:
+    if isinstance(arrays, list) and len(arrays) == len(names):
+        return arrays
+    if isinstance(arrays, dict) and arrays.keys() == set(names):
+        return [arrays[name] for name in names]
+    held = f"{len(arrays)} unnamed array(s)" if isinstance(arrays, list) else ", ".join(arrays)
+    raise InputError(f"The file holds {held}, but the model takes {', '.join(names)}.")

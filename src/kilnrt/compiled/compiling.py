@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -14,11 +17,12 @@ from kilnrt.backends.tensorrt.builder import require_dla_core
 from kilnrt.compiled.model import CompiledModel, on_device
 from kilnrt.compiled.saving import Contents
 from kilnrt.core.device import Device
-from kilnrt.core.errors import KilnError
+from kilnrt.core.errors import CaptureError, KilnError
 from kilnrt.core.events import Events
 from kilnrt.core.options import PRECISIONS, Options
 from kilnrt.core.spool import release
 from kilnrt.frontends import source as sources
+from kilnrt.frontends.batches import inputs_from
 from kilnrt.frontends.capture import capture
 from kilnrt.ir.graph import Graph
 from kilnrt.ir.nodes import dtype_name
@@ -28,6 +32,7 @@ from kilnrt.passes.selection import Selector
 from kilnrt.planner.checks import Checks
 from kilnrt.planner.choose import Planner
 from kilnrt.planner.measured import measured_dims
+from kilnrt.planner.parsed import opaque_graph
 from kilnrt.planner.plan import build_plan, split
 from kilnrt.planner.reference import Reference
 from kilnrt.reports.report import Report
@@ -38,12 +43,22 @@ _BF16_SINCE = (8, 0)
 
 @dataclass
 class Prepared:
-    """A captured and optimised model, before any back end has seen it."""
+    """A captured and optimised model, before any back end has seen it.
+
+    `onnx_file` is set if TensorRT's parser may be given the source. Then the capture may have failed.
+    """
 
     source: sources.Source
     graph: Graph
     device: Device
     report: Report
+    onnx_file: Path | None = None
+    failure: CaptureError | None = None
+
+    def require_graph(self) -> Graph:
+        if self.failure:
+            raise self.failure
+        return self.graph
 
 
 def usable_device(given: Any, options: Options) -> Device:
@@ -64,22 +79,42 @@ def resolve_precision(asked: str | None, capability: tuple[int, int] | None) -> 
     return asked, []
 
 
-def prepare(model: Any, inputs: Any, kwargs: Any, device: Any, options: Options, events: Events) -> Prepared:
+def prepare(
+    model: Any, inputs: Any, kwargs: Any, device: Any, options: Options, events: Events, data: Any = None
+) -> Prepared:
     chosen = None if device is None else usable_device(device, options)
+    if data is not None:
+        with events.stage("read data"):
+            inputs = inputs_from(data, inputs, model, kwargs)
     with events.stage("capture"):
         source = sources.read(model, inputs, kwargs)
-        graph = capture(source)
+        onnx_file = source.path if source.format == "onnx" and "parser" in options.backends else None
+        try:
+            graph, failure = capture(source), None
+        except CaptureError as error:
+            if onnx_file is None:
+                raise
+            graph, failure = opaque_graph(source.declared_signature()), error
     chosen = chosen or (Device.current() if source.device.type == "cpu" else Device(source.device))
     record = chosen.record()
     precision, notes = resolve_precision(options.precision, record.compute_capability)
+    own = {name: short for short, name in PRECISIONS.items()}.get(dtype_name(source.dtype), dtype_name(source.dtype))
+    if failure:
+        notes.append(
+            f"TensorRT's parser has the model, in its own precision, because kilnrt cannot import it: {failure}"
+        )
+        return Prepared(source, graph, chosen, Report(str(record), own, notes=notes), onnx_file, failure)
     fp32_ops, pinned = Selector(options.fp32_ops), Selector(options.torch_executed_ops)
     fp32_ops.require_matches(graph, "fp32_ops")
     pinned.require_matches(graph, "torch_executed_ops")
     with events.stage("optimise"):
         dtype = getattr(torch, PRECISIONS[precision]) if precision else None
         optimize(graph, None if dtype == source.dtype else dtype, fp32_ops, pinned)
-    own = {name: short for short, name in PRECISIONS.items()}.get(dtype_name(source.dtype), dtype_name(source.dtype))
-    return Prepared(source, graph, chosen, Report(str(record), precision or own, notes=notes))
+    if fp32_ops.names or pinned.names or precision not in (None, own):
+        onnx_file = None  # The parser takes the file as it is.
+    if options.backends == ("parser",) and onnx_file is None:
+        raise KilnError('"parser" takes an .onnx file as it is: without precision, fp32_ops or torch_executed_ops.')
+    return Prepared(source, graph, chosen, Report(str(record), precision or own, notes=notes), onnx_file)
 
 
 def reference_checks(prepared: Prepared, options: Options, events: Events) -> Checks:
@@ -91,15 +126,37 @@ def reference_checks(prepared: Prepared, options: Options, events: Events) -> Ch
         reference = Reference(prepared.source, graph, device.to_torch())
         direct = Target(device, replace(options, cuda_graphs=0), events)
         checks = reference.collect(lambda: build_plan(split(graph, "eager", options), direct).executor)
+    if prepared.failure:  # Nothing says which results are exact, or which ops would use TF32.
+        checks.exact = [False] * len(checks.exact)
+        checks.precision = checks.precision.replace("float32", "tf32")
     prepared.report.notes += reference.notes
     return checks
 
 
 def compile_prepared(prepared: Prepared, options: Options, events: Events, started: float) -> CompiledModel:
-    checks = reference_checks(prepared, options, events)
-    state = dict(zip((spec.name for spec in checks.signature.state), prepared.source.state.values(), strict=True))
-    with on_device(prepared.device):
-        return plan_model(prepared.graph, checks, state, prepared.device, options, events, prepared.report, started)
+    device = prepared.device
+    if prepared.failure:
+        options = replace(options, backends=("parser",), require_full_compilation=False)
+    if device.type != "gpu":
+        prepared.require_graph()
+    with last_resort(prepared):
+        checks = reference_checks(prepared, options, events)
+        state = dict(zip((spec.name for spec in checks.signature.state), prepared.source.state.values(), strict=True))
+        with on_device(device):
+            return plan_model(
+                prepared.graph, checks, state, device, options, events, prepared.report, started, prepared.onnx_file
+            )
+
+
+@contextmanager
+def last_resort(prepared: Prepared) -> Iterator[None]:
+    """If the parser fails where the import did, the import's error is the one to act on."""
+    try:
+        yield
+    except KilnError as error:
+        if prepared.failure is None:
+            raise
+        raise CaptureError(f"{prepared.failure}\nTensorRT's own parser cannot serve either. {error}") from error
 
 
 def plan_model(
@@ -111,9 +168,10 @@ def plan_model(
     events: Events,
     report: Report,
     started: float,
+    onnx_file: Path | None = None,
 ) -> CompiledModel:
     report.reference = checks.reference
-    plan = Planner(graph, checks, device, options, events, report).choose(started)
+    plan = Planner(graph, checks, device, options, events, report, onnx_file).choose(started)
     read_again = [region for region in plan.partition.regions if region.backend != "tensorrt" or measured_dims(region)]
     graph.weights.include(node for region in read_again for node in region.body)
     release(graph.weights.memory)

@@ -14,12 +14,13 @@ from kilnrt.compiled import saving
 from kilnrt.compiled.compiling import plan_model, usable_device
 from kilnrt.compiled.model import CompiledModel, on_device
 from kilnrt.core.device import Device, DeviceRecord
-from kilnrt.core.errors import FileError, KilnError, VerificationError, summary
+from kilnrt.core.errors import BuildError, FileError, KilnError, VerificationError, summary
 from kilnrt.core.events import Events
 from kilnrt.core.options import Options
 from kilnrt.ir.serialize import decode_graph
 from kilnrt.planner.accuracy import coarsest_precision
 from kilnrt.planner.choose import verify_usual
+from kilnrt.planner.parsed import is_opaque
 from kilnrt.planner.plan import restore_step
 from kilnrt.reports.report import Report
 from kilnrt.runtime.executor import Executor
@@ -93,7 +94,11 @@ def _rebuild(
         raise
     except Exception as error:
         raise FileError(f"The graph in {path} cannot be read by this torch: {summary(error)}") from error
+    if is_opaque(graph):
+        raise BuildError(f"{path} must be rebuilt, because {reason}, but it holds an engine alone. Compile it again.")
     checks.precision = coarsest_precision(graph, checks.precision, device.type != "cpu")
     options = replace(contents.options, tensorrt=replace(contents.options.tensorrt, library=None))
+    if options.backends == ("parser",):
+        options = replace(options, backends=("tensorrt", "eager"))
     report = Report(str(device.record()), contents.report.precision, notes=[f"Rebuilt on loading, because {reason}."])
     return plan_model(graph, checks, contents.state, device, options, events, report, started)

@@ -3,62 +3,83 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from typing import Any
 
 from torch.fx import Node
 
 from kilnrt.backends.base import Target
 from kilnrt.backends.pytorch import TorchBackend
 from kilnrt.backends.tensorrt.builder import build_plan
-from kilnrt.compiled.compiling import Prepared, reference_checks
+from kilnrt.backends.tensorrt.parser import parse_plan
+from kilnrt.compiled.compiling import Prepared, last_resort, reference_checks
 from kilnrt.compiled.model import on_device
+from kilnrt.core.device import Device
 from kilnrt.core.errors import BuildError, VerificationError
 from kilnrt.core.events import Events
 from kilnrt.core.options import Options
 from kilnrt.ir.nodes import is_computed, is_tensor
 from kilnrt.ir.region import Region
+from kilnrt.planner.checks import Checks
+from kilnrt.planner.parsed import uses_tf32
 from kilnrt.planner.plan import split
 from kilnrt.reports.report import Report
-from kilnrt.runtime.engine import EngineStep
+from kilnrt.runtime.engine import EngineLayout, EngineStep
+from kilnrt.runtime.program import Runnable
 from kilnrt.runtime.tensorrt_library import find_library
 
 
 def explain(prepared: Prepared, options: Options) -> Report:
-    parts = split(prepared.graph, "tensorrt", options)
+    parts = split(prepared.require_graph(), "tensorrt", options)
     return replace(prepared.report, regions=parts.region_reports(), refusals=parts.refusals)
 
 
 def plain_engine(prepared: Prepared, options: Options, events: Events) -> bytes:
-    """On a GPU the engine itself is verified. Without one, only the graph behind it can be."""
+    """On a GPU the engine itself is verified. Without one, only the graph behind it can be.
+
+    An ONNX file that kilnrt cannot import or convert whole goes to TensorRT's own parser.
+    """
     options = replace(options, require_full_compilation=True)
-    signature = prepared.graph.signature
+    signature, device, library = prepared.graph.signature, prepared.device, find_library(options.tensorrt.library)
     if signature.writes:
         name = (signature.inputs + signature.state)[signature.writes[0]].name
         raise BuildError(f"The model writes to {name!r}, which a plain engine cannot. Use kilnrt.compile.")
-    if not all(isinstance(item, Node) and is_tensor(item) for item in prepared.graph.outputs):
+    if not prepared.failure and not all(isinstance(item, Node) and is_tensor(item) for item in prepared.graph.outputs):
         raise BuildError("The model returns a number that depends on its sizes. An engine returns tensors alone.")
-    checks, device = reference_checks(prepared, options, events), prepared.device
+    with last_resort(prepared):
+        checks = reference_checks(prepared, options, events)
+        plan, layout, region = _build(prepared, options, events)
+    with on_device(device), events.stage("verify"):
+        target = Target(device, options, events)
+        if device.type != "cpu":
+            _verify(EngineStep(library, plan, layout, target.arrays), checks, device)
+        elif region is not None:
+            _verify(TorchBackend(compiled=False).build(region, target), checks, device)
+    return bytes(plan)
+
+
+def _build(prepared: Prepared, options: Options, events: Events) -> tuple[Any, EngineLayout, Region | None]:
+    signature, path = prepared.graph.signature, prepared.onnx_file
+    settings = find_library(options.tensorrt.library), options.tensorrt, prepared.device, events
     parts = split(prepared.graph, "tensorrt", options)
+    if path and (prepared.failure or parts.refusals or options.backends == ("parser",)):
+        try:
+            return *parse_plan(path, signature, *settings, uses_tf32(prepared.graph)), None
+        except BuildError:
+            if not parts.refusals:
+                raise
     parts.require_full()
     graph = parts.graph
     region = Region(graph, "tensorrt", list(filter(is_computed, graph.fx.nodes)), graph.outputs)
     region.inputs = graph.inputs
-    names = [spec.name for spec in signature.inputs], signature.result_names
-    library = find_library(options.tensorrt.library)
-    plan, layout = build_plan(region, library, options.tensorrt, device, events, names)
-    with on_device(device), events.stage("verify"):
-        target = Target(device, options, events)
-        on_cpu = device.type == "cpu"
-        step = (
-            TorchBackend(compiled=False).build(region, target)
-            if on_cpu
-            else EngineStep(library, plan, layout, target.arrays)
-        )
-        try:
-            for check in checks.checks:
-                checks.verify(check, step.run, device.to_torch())
-            checks.verify_again_and_again(step.run, device.to_torch())
-        except VerificationError as error:
-            raise VerificationError(
-                f"The engine does not give the model's answers: {error}. kilnrt.compile can use other back ends."
-            ) from None
-    return bytes(plan)
+    return *build_plan(region, *settings, ([spec.name for spec in signature.inputs], signature.result_names)), region
+
+
+def _verify(step: Runnable, checks: Checks, device: Device) -> None:
+    try:
+        for check in checks.checks:
+            checks.verify(check, step.run, device.to_torch())
+        checks.verify_again_and_again(step.run, device.to_torch())
+    except VerificationError as error:
+        raise VerificationError(
+            f"The engine does not give the model's answers: {error}. kilnrt.compile can repair it, or use other back ends."
+        ) from None

@@ -13,7 +13,7 @@ import platformdirs
 
 from kilnrt.core.errors import KilnError
 
-BACKENDS = ("fused", "tensorrt", "eager", "inductor")
+BACKENDS = ("fused", "tensorrt", "parser", "eager", "inductor")
 DEFAULT_GRAPH_LIMIT = 32
 PRECISIONS = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
 _PRECISION_SPELLINGS = {"half": "fp16", "float": "fp32"} | {v: k for k, v in PRECISIONS.items()}

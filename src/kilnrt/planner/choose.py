@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import math
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property, partial
+from pathlib import Path
 
 from kilnrt.backends.base import Target
 from kilnrt.core.device import Device
@@ -20,6 +21,7 @@ from kilnrt.ir.tensors import placed
 from kilnrt.planner import mixing
 from kilnrt.planner.checks import Checks, Mismatch
 from kilnrt.planner.measured import measure, measured_dims
+from kilnrt.planner.parsed import parsed_plan
 from kilnrt.planner.partition import Partition
 from kilnrt.planner.plan import Plan, build_plan, split
 from kilnrt.planner.repair import Failure, Repairer
@@ -31,6 +33,8 @@ from kilnrt.runtime.executor import Executor
 _NOISE = 0.01
 # Inductor takes longest to compile, and gained at most 1.8 times on eager in a CUDA graph in the benchmark.
 _REACH = 2
+# The same builder stands behind the parser and behind our converters.
+_PARSER_REACH = 1.5
 # Without a time_budget, a repair that only promises speed gets this long, and must promise this gain.
 _REPAIR_SECONDS, _REPAIR_GAIN = 60, 0.05
 
@@ -63,8 +67,17 @@ class _Candidate:
 
 class Planner:
     def __init__(
-        self, graph: Graph, checks: Checks, device: Device, options: Options, events: Events, report: Report
+        self,
+        graph: Graph,
+        checks: Checks,
+        device: Device,
+        options: Options,
+        events: Events,
+        report: Report,
+        onnx_file: Path | None = None,
     ) -> None:
+        """`onnx_file` is the source, where TensorRT's parser may be given it."""
+        self._onnx_file = onnx_file
         self._graph, self._checks, self._device = graph, checks, device
         self._options, self._events, self._report = options, events, report
         self._target = Target(device, options, events)
@@ -103,6 +116,8 @@ class Planner:
         elif self._device.type == "cpu" and backends != ("inductor",):
             self._report.notes.append("There is no GPU in use, so PyTorch runs the optimised graph on the CPU.")
             backends = ("eager",)
+        elif self._onnx_file is None:
+            backends = tuple(name for name in backends if name != "parser")
         for name in backends:
             fused = self._candidates.get("fused")
             mixes = fused and fused.works and fused.plan and mixing.has_leftovers(fused.plan)
@@ -121,12 +136,20 @@ class Planner:
         eager = self._candidates.get("eager")
         return eager is not None and eager.works and self._best_ms() * _REACH < (eager.row.latency_ms or 0)
 
+    def _is_far_ahead_of_tensorrt(self) -> bool:
+        ours = self._candidates.get("tensorrt")
+        if not (ours and ours.works and ours.partition and len(ours.partition.regions) == 1):
+            return False
+        return self._best_ms() * _PARSER_REACH < (ours.row.latency_ms or 0)
+
     def _reason_to_skip(self, name: str) -> str | None:
         if self._working() and time.perf_counter() > self._target.deadline:
             return "time_budget was spent"
         has_budget = self._options.time_budget is not None
         if name == "inductor" and not has_budget and self._is_far_ahead_of_eager():
             return f"another plan is over {_REACH} times as fast as eager; a time_budget overrides this"
+        if name == "parser" and not has_budget and self._is_far_ahead_of_tensorrt():
+            return f"another plan is over {_PARSER_REACH} times as fast as one engine; a time_budget overrides this"
         if name in mixing.WORTHWHILE and (fused := self._candidates["fused"].plan):
             needed = _NOISE if has_budget else mixing.WORTHWHILE[name]
             ideal = self._latencies({name: mixing.without_leftovers(fused, self._target)} | self._executors())
@@ -140,6 +163,8 @@ class Planner:
 
     def _try(self, candidate: _Candidate) -> None:
         name, options = candidate.row.name, self._options
+        if name == "parser" and (path := self._onnx_file):
+            return self._build(candidate, None, partial(parsed_plan, path, self._graph))
         fused = self._candidates["fused"].partition if name in mixing.WORTHWHILE else None
         # From the fused plan's own graph, a mixed plan gets the same fused regions, which are built already.
         parts = split(fused.graph if fused else self._graph if name == "eager" else self._measured, name, options)
@@ -151,13 +176,14 @@ class Planner:
         elif not count and name != "eager" and len(options.backends) > 1:
             raise BuildError("it takes no part of the model")
         else:
-            self._build(candidate, parts)
+            self._build(candidate, parts, partial(build_plan, parts))
 
-    def _build(self, candidate: _Candidate, parts: Partition) -> None:
+    def _build(self, candidate: _Candidate, parts: Partition | None, build: Callable[[Target], Plan]) -> None:
+        """A plan without `parts` cannot be repaired."""
         start, row = time.perf_counter(), candidate.row
         candidate.partition, candidate.plan, row.latency_ms = parts, None, None
         try:
-            candidate.plan = build_plan(parts, self._target)
+            candidate.plan = build(self._target)
             candidate.reports = verify_usual(candidate.plan.executor, self._checks, self._device)
         finally:
             row.build_seconds = (row.build_seconds or 0) + time.perf_counter() - start
@@ -184,7 +210,7 @@ class Planner:
                         last = repairer.repairs[-1]
                         self._events.send(PlanRepaired(row.name, last.origins[0], last.remedy))
                         with self._dropping(candidate):
-                            self._build(candidate, parts)
+                            self._build(candidate, parts, partial(build_plan, parts))
             if reason:
                 candidate.plan = None
                 row.reason += f". Not repaired: {reason}"

@@ -22,6 +22,7 @@ from kilnrt.backends.base import Target
 from kilnrt.backends.pytorch import evaluate
 from kilnrt.core import sizes
 from kilnrt.core.inputs import Dim
+from kilnrt.ir.bodies import CONTROL_FLOW
 from kilnrt.ir.graph import SYMBOLIC, Graph
 from kilnrt.ir.nodes import ancestors, aten, is_computed, is_size, is_tensor, tensors, value
 from kilnrt.ir.region import Region
@@ -86,6 +87,7 @@ def measured_dims(region: Region) -> list[Node]:
 
 def carve(graph: Graph, backend: str, nodes: list[Node], outputs: list[Any], capturable: bool = True) -> Region:
     """A region that sees only the dims that it is given. To eager PyTorch a measured size is a plain input."""
+    capturable &= not any(node.target in CONTROL_FLOW for node in nodes)  # An engine too decides on the host.
     if not isinstance(graph, MeasuredGraph):
         return Region(graph, backend, nodes, outputs, capturable)
     needed = measurements(graph, [*nodes, *(item for item in outputs if isinstance(item, Node))])

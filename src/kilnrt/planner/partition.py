@@ -8,12 +8,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
 
-import torch
 from torch.fx import Node
 
 from kilnrt.backends.base import Backend
 from kilnrt.core.errors import BuildError
 from kilnrt.core.options import Options
+from kilnrt.ir.bodies import CONTROL_FLOW
 from kilnrt.ir.graph import Graph
 from kilnrt.ir.nodes import aten, is_computed, is_random, is_size, is_weight, op_name, producer, tensors
 from kilnrt.ir.origins import where
@@ -27,7 +27,8 @@ from kilnrt.reports.report import Refusal, RegionReport
 BARRED, EXPOSED = "barred", "exposed"
 
 _HOST = "host"  # PyTorch, outside of any CUDA graph.
-_CONTROL_FLOW = (torch.ops.higher_order.cond, torch.ops.higher_order.while_loop)
+_BRANCHES = "it is control flow"
+_RECURRENT = (aten.lstm.input, aten.gru.input, aten.rnn_tanh.input, aten.rnn_relu.input)
 
 
 @dataclass
@@ -76,7 +77,8 @@ def arrange(graph: Graph, backends: Mapping[str, Backend], options: Options) -> 
         is_shared = bool(reasons) or len(left) < len(nodes)
         if is_shared and (name in ("tensorrt", "fused") or len(backends) > 1) and not options.require_full_compilation:
             for group in _schedule(taken, needs, list(backends)):
-                if taken[group[0]] == name and len(group) < options.min_block_size:
+                repeats = any(node.target in (*CONTROL_FLOW, *_RECURRENT) for node in group)
+                if taken[group[0]] == name and len(group) < options.min_block_size and not repeats:
                     reasons |= dict.fromkeys(group, f"its block is under min_block_size={options.min_block_size}")
         labels |= {node: name for node in left if node not in reasons}
         left = [node for node in left if node in reasons]
@@ -112,7 +114,9 @@ class _Offers:
         if self.pinned[name](node):
             return "torch_executed_ops names it"
         barred = producer(node).meta.get(BARRED, {}).get(name)
-        return barred or _needs_host(graph, node) or self.backends[name].refusal(graph, node)
+        host = _needs_host(graph, node)
+        is_engines_own = host is _BRANCHES and name == "tensorrt"
+        return barred or (None if is_engines_own else host) or self.backends[name].refusal(graph, node)
 
     def all_refuse(self, names: list[str], graph: Graph, node: Node) -> bool:
         return all(self.refusal(name, graph, node) for name in names)
@@ -136,8 +140,8 @@ def _needs_host(graph: Graph, node: Node) -> str | None:
         return "a size or a number depends on the data"
     if any(_is_on_host(graph, operand) for operand in operands):
         return "the model runs it on the CPU"
-    if node.target in _CONTROL_FLOW:
-        return "it is control flow"
+    if node.target in CONTROL_FLOW:
+        return _BRANCHES
     return "it draws random numbers" if is_random(node) else None
 
 

@@ -95,11 +95,13 @@ class Reference:
         for spec, example in zip(signature.inputs, examples, strict=True):
             shape = () if example is None else example.shape
             named |= {name: size for name, size in zip(spec.shape, shape, strict=False) if isinstance(name, str)}
+            held = () if example is None or spec.holds is None else example.reshape(-1).tolist()
+            named |= {name: n for name, n in zip(spec.holds or (), held, strict=False) if isinstance(name, str)}
         made = cache(partial(generate, signature, self.checks.fills, tuple(named.values()), 2))
         tensors = [made()[index] if example is None else example for index, example in enumerate(examples)]
         tensors += self._source.state.values()
         try:
-            sizes = signature.resolve((t.shape, dtype_name(t.dtype)) for t in tensors)
+            sizes = signature.resolve(((t.shape, dtype_name(t.dtype)) for t in tensors), tensors)
         except InputError as error:
             raise InputError(f"An example does not fit its own Input. {error}") from None
         return self._check(sizes, None, lambda: tensors, "the example")

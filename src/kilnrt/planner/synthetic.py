@@ -47,7 +47,9 @@ def generate(signature: Signature, fills: Sequence[Fill], sizes: Sizes, seed: in
     data: Any
     for spec, fill in zip(signature.inputs + signature.state, fills, strict=True):
         shape, dtype = signature.shape_at(spec, sizes), getattr(torch, spec.dtype)
-        if fill.kind == "mask" and shape:
+        if spec.holds is not None:
+            data = np.reshape(signature.held_at(spec, sizes), shape)
+        elif fill.kind == "mask" and shape:
             lengths = random.randint((shape[-1] + 1) // 2, shape[-1] + 1, (*shape[:-1], 1))
             data = np.arange(shape[-1]) < lengths
         elif fill.kind == "normal":

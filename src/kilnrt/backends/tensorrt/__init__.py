@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from pathlib import Path
 from typing import Any
 
 import msgspec
@@ -10,9 +11,11 @@ from torch.fx import Node
 from kilnrt.backends.base import Backend, Saved, Target
 from kilnrt.backends.tensorrt import converters as converters
 from kilnrt.backends.tensorrt.builder import build_plan
+from kilnrt.backends.tensorrt.parser import parse_plan
 from kilnrt.backends.tensorrt.progress import interruptible
 from kilnrt.backends.tensorrt.support import refusal
 from kilnrt.core.options import TensorRTOptions
+from kilnrt.core.signature import Signature
 from kilnrt.ir.graph import Graph
 from kilnrt.ir.region import Region
 from kilnrt.runtime.engine import EngineLayout, EngineStep
@@ -30,6 +33,11 @@ class TensorRTBackend(Backend):
         weights: dict[str, Any] = {}
         plan, layout = build_plan(region, self.library, self.options, target.device, target.events, outside=weights)
         return self._load(plan, layout, target, b"", weights)
+
+    def parse(self, path: Path, signature: Signature, target: Target, tf32: bool) -> EngineStep:
+        """A whole ONNX file, through TensorRT's own parser."""
+        plan, layout = parse_plan(path, signature, self.library, self.options, target.device, target.events, tf32)
+        return self._load(plan, layout, target, b"", {})
 
     def restore(self, saved: Saved, target: Target) -> EngineStep:
         layout = msgspec.convert(saved.settings, EngineLayout)

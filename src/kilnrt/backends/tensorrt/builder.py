@@ -36,30 +36,49 @@ def build_plan(
     outside: dict[str, Any] | None = None,
 ) -> tuple[Any, EngineLayout]:
     """The engine as a buffer, and how to call it. `outside` receives weights that the engine takes as inputs."""
-    trt = library.trt
-    library.errors.clear()
-    builder = _new_builder(library)
-    # From TensorRT 11 on every network is strongly typed, and the flag may go.
-    typed = getattr(trt.NetworkDefinitionCreationFlag, "STRONGLY_TYPED", None)
-    raw = builder.create_network(0 if typed is None else 1 << int(typed))
+    builder, raw = new_network(library)
     net = Network(library, raw, region.graph, options, allows_tf32(region.graph.calls()))
     net.outside, net.device = outside, device.to_torch()
     layout = replace(translate(net, region, names), dla_core=device.dla_core, outline=outline(region))
     if options.dump_dir is not None:
         _dump(net, Path(options.dump_dir))
+    dims, weights = region.graph.signature.dims, region.graph.weights.memory
+    return build_network(builder, raw, layout, dims, library, options, device, events, net.tf32, weights), layout
 
-    config = builder.create_builder_config()
-    configure(config, library, options, device, net.tf32)
-    _add_profile(builder, config, layout, region.graph.signature.dims)
+
+def new_network(library: Library) -> tuple[Any, Any]:
+    """A builder, and an empty network of it."""
+    library.errors.clear()
+    builder = _new_builder(library)
+    # From TensorRT 11 on every network is strongly typed, and the flag may go.
+    typed = getattr(library.trt.NetworkDefinitionCreationFlag, "STRONGLY_TYPED", None)
+    return builder, builder.create_network(0 if typed is None else 1 << int(typed))
+
+
+def build_network(
+    builder: Any,
+    network: Any,
+    layout: EngineLayout,
+    dims: Sequence[Dim],
+    library: Library,
+    options: TensorRTOptions,
+    device: Device,
+    events: Events,
+    tf32: bool,
+    weights: Any = None,
+) -> Any:
+    """`weights` is the spool that the network reads, whose pages are given back during the build."""
+    trt, config = library.trt, builder.create_builder_config()
+    configure(config, library, options, device, tf32)
+    _add_profile(builder, config, layout, dims)
     cache_path = None if library.is_rtx or not options.timing_cache else Path(options.timing_cache)
     if cache_path:
         cache = config.create_timing_cache(cache_path.read_bytes() if cache_path.is_file() else b"")
         config.set_timing_cache(cache, ignore_mismatch=False)
     with events.stage("build engine"):
-        weights = region.graph.weights.memory
         config.progress_monitor = progress = monitor(trt, events)
         try:
-            plan = interruptible(lambda: _serialize(trt, builder, net.raw, config), device, weights, progress.close)
+            plan = interruptible(lambda: _serialize(trt, builder, network, config), device, weights, progress.close)
         finally:
             progress.close()
     if plan is None:
@@ -67,7 +86,7 @@ def build_plan(
     if cache_path:
         with atomic_write(cache_path) as file:
             file.write(config.get_timing_cache().serialize())
-    return plan, layout
+    return plan
 
 
 def _serialize(trt: Any, builder: Any, network: Any, config: Any) -> Any:
