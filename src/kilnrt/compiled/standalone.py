@@ -81,5 +81,5 @@ def _verify(step: Runnable, checks: Checks, device: Device) -> None:
         checks.verify_again_and_again(step.run, device.to_torch())
     except VerificationError as error:
         raise VerificationError(
-            f"The engine does not give the model's answers: {error}. kilnrt.compile can repair it, or use other back ends."
+            f"The engine does not give the model's answers: {error}. kilnrt.compile can work around that."
         ) from None

@@ -111,8 +111,10 @@ def _described(seen: Mapping[int, _Seen], holders: set[int]) -> dict[int, Input]
         name = item.name.removeprefix("data.")
         name = f"input{name}" if name[:1].isdigit() else name
         sizes = [size(column, f"{name}[{axis}]") for axis, column in enumerate(zip(*rows[index], strict=True))]
-        shape, extra = (item.shapes[0], {"holds": sizes}) if index in holders else (sizes, {"values": item.values})
-        described[index] = Input(shape, example=item.example, **extra)  # type: ignore[arg-type]
+        if index in holders:
+            described[index] = Input(holds=sizes if item.example.ndim else sizes[0], example=item.example)
+        else:
+            described[index] = Input(sizes, example=item.example, values=item.values)
     return described
 
 
