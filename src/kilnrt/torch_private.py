@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -103,14 +104,6 @@ def assumptions(mode: Any) -> list[Any]:
     return [env.replace(item.expr) for item in (*env.guards, *deferred)]
 
 
-def core_decompositions() -> dict[Any, Callable[..., Any]]:
-    from torch._decomp import decomposition_table
-
-    # These two expand to views and arithmetic, but torch leaves them out of its core set.
-    extra = (torch.ops.aten.native_layer_norm.default, torch.ops.aten.native_group_norm.default)
-    return dict(torch.export.default_decompositions().materialize()) | {op: decomposition_table[op] for op in extra}
-
-
 def decompositions() -> dict[Any, Callable[..., Any]]:
     """All of torch's, with the reference implementations."""
     from torch._decomp import decomposition_table
@@ -118,14 +111,26 @@ def decompositions() -> dict[Any, Callable[..., Any]]:
     return dict(decomposition_table)
 
 
+_LOG_FAILED_TRACES = ("fx.experimental.symbolic_shapes", "fx.experimental.recording", "_subclasses.fake_tensor")
+
+
 @contextmanager
 def vetting_assumptions(mode: Any, vet: Callable[[Any, Any], None]) -> Iterator[None]:
     """`vet` sees each sympy expression about sizes with the value about to be assumed for it, and may raise."""
+    loggers = [logging.getLogger(f"torch.{name}") for name in _LOG_FAILED_TRACES]
     mode.shape_env._check_frozen = vet
+    for logger in loggers:
+        logger.addFilter(_never)
     try:
         yield
     finally:
         del mode.shape_env._check_frozen
+        for logger in loggers:
+            logger.removeFilter(_never)
+
+
+def _never(_: logging.LogRecord) -> bool:
+    return False
 
 
 def trace(function: Callable[..., Any], values: Sequence[Any], mode: Any, table: Any) -> torch.fx.Graph:

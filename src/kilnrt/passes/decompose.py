@@ -2,73 +2,191 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from functools import cache
+import math
+from collections.abc import Callable, Iterator
+from functools import cache, partial
 from typing import Any
 
+import torch
 from torch import fx
 from torch.fx import Node
 
 from kilnrt import torch_private
+from kilnrt.core import sizes
 from kilnrt.ir.graph import Graph
-from kilnrt.ir.nodes import ancestors, apply, is_aten, is_computed, is_random, is_tensor, substituted, value
+from kilnrt.ir.nodes import ancestors, aten, is_computed, is_random, is_tensor, op_name, producer, substituted, value
+from kilnrt.ir.symbolic import from_sympy, points
 from kilnrt.passes.canonical import canonicalize
 from kilnrt.passes.constants import fold_constants
+from kilnrt.passes.decompositions import DECOMPOSITIONS, Undecomposable
 
-# An unrolled RNN makes hundreds of nodes, and builds and runs slower than the library's one op.
-_MAX_PIECES = 100
+# torch unrolls an RNN into hundreds of nodes, which build and run slower than the library's one op.
+_MAX_TORCH_PIECES = 150
+_MAX_DEPTH = 8
+_MAX_LITERAL_ELEMENTS = 64
 
 
 def decompose_refused(graph: Graph, is_refused: Callable[[Node], bool], is_kept: Callable[[Node], bool]) -> None:
-    candidates = [node for node in graph.calls() if is_aten(node) and not is_kept(node) and is_refused(node)]
+    """A node that stays refused gets the reason in `meta["undecomposed"]`, if there was a decomposition to try."""
+    candidates = [node for node in graph.calls() if _is_op(node) and not is_kept(node) and is_refused(node)]
     for node in candidates:
-        if node.users and not is_random(node) and not any(map(graph.depends_on_data, (node, *node.all_input_nodes))):
-            _decompose(graph, node, is_refused)
+        if node.users:
+            _decompose(graph, node, is_refused, ())
     if candidates:
         graph.prune()
         fold_constants(graph)
         graph.prune()
 
 
-def _decompose(graph: Graph, node: Node, is_refused: Callable[[Node], bool]) -> None:
-    pieces = _trace(graph, node)
-    if pieces is None:
-        return
-    existing = set(node.all_input_nodes)
+def _is_op(node: Node) -> bool:
+    return isinstance(node.target, torch_private.OpOverload)
+
+
+def _decompose(graph: Graph, node: Node, is_refused: Callable[[Node], bool], outer: tuple[Any, ...]) -> bool:
+    """Whether it worked. `outer` has the ops that this node is a piece of."""
+    if not _is_op(node) or len(outer) > _MAX_DEPTH or is_random(node):
+        return False
+    if any(map(graph.depends_on_data, (node, *node.all_input_nodes))):
+        return False
+    for function, limit in _functions(node.target, torchs_too=node.target not in outer):
+        last = node.prev
+        try:
+            holder = _insert(graph, node, _trace(graph, node, function, limit))
+            _decompose_pieces(graph, holder, last, is_refused, (*outer, node.target))
+        except Undecomposable as error:
+            node.meta.setdefault("undecomposed", str(error))
+            _erase_between(graph, last, node)
+            continue
+        results: Any = holder.args[0]
+        graph.fx.erase_node(holder)
+        for old, new in [(node, results)] if is_tensor(node) else [(u, results[u.args[1]]) for u in node.users]:
+            old.replace_all_uses_with(new)
+        return True
+    return False
+
+
+def _decompose_pieces(
+    graph: Graph, holder: Node, last: Node, is_refused: Callable[[Node], bool], outer: tuple[Any, ...]
+) -> None:
+    """The pieces lie between `last` and the `holder` of their results."""
+    live = ancestors(holder.all_input_nodes, stop=lambda node: node <= last)
+    for piece in [node for node in live if node > last and is_computed(node) and producer(node) is node]:
+        if is_refused(piece) and not _is_constant(piece, last) and not _decompose(graph, piece, is_refused, outer):
+            raise Undecomposable(piece.meta.get("undecomposed") or f"its decomposition needs {op_name(piece)}")
+
+
+def _is_constant(piece: Node, last: Node) -> bool:
+    """Such a piece is folded afterwards, so it may be in FP64 or of an op that the back end lacks."""
+    steps = ancestors([piece], stop=lambda node: node <= last)
+    return all(step > last and is_computed(step) and _will_fold(step) for step in steps)
+
+
+def _will_fold(node: Node) -> bool:
+    shape = value(node).shape if is_tensor(node) and not is_random(node) else None
+    small = shape is not None and all(isinstance(size, int) for size in shape) and math.prod(shape) <= 1 << 20
+    return small and op_name(node).startswith("aten.")
+
+
+def _erase_between(graph: Graph, first: Node, last: Node) -> None:
+    node = last.prev
+    while node is not first:
+        node, piece = node.prev, node
+        if not piece.users and is_computed(piece):
+            graph.fx.erase_node(piece)
+
+
+def _functions(op: Any, torchs_too: bool) -> Iterator[tuple[Callable[..., Any], float]]:
+    """Ours, then the op's own composite form, then torch's reference. Each with a limit on its pieces."""
+    if op in DECOMPOSITIONS:
+        yield DECOMPOSITIONS[op], math.inf
+    elif torchs_too and op.namespace == "aten":
+        if op.has_kernel_for_dispatch_key(torch.DispatchKey.CompositeImplicitAutograd):
+            yield op, _MAX_TORCH_PIECES
+        if op in _torch_decompositions():
+            yield _torch_decompositions()[op], _MAX_TORCH_PIECES
+
+
+_torch_decompositions = cache(torch_private.decompositions)
+
+
+def _trace(graph: Graph, node: Node, function: Callable[..., Any], limit: float) -> fx.Graph:
+    def call(*values: Any) -> Any:
+        args, kwargs = substituted(node, dict(zip(node.all_input_nodes, values, strict=True)).__getitem__)
+        results = function(*args, **kwargs)
+        return list(results) if isinstance(results, tuple) else results
+
+    # Aliases, since a trace tells its inputs apart by identity and two nodes may share one fake tensor.
+    with torch_private.faking(graph.mode):
+        fakes = [value(source).detach() if is_tensor(source) else value(source) for source in node.all_input_nodes]
+    try:
+        with torch_private.vetting_assumptions(graph.mode, partial(_require_always, graph)):
+            pieces = torch_private.trace(call, fakes, graph.mode, {})
+            if any(map(_writes, pieces.nodes)):
+                pieces = torch_private.trace(torch.func.functionalize(pieces.owning_module), fakes, graph.mode, {})
+    except Undecomposable:
+        raise
+    except Exception as error:
+        raise Undecomposable("torch cannot decompose it for these arguments") from error
+    if any(map(_writes, pieces.nodes)):
+        raise Undecomposable("its decomposition writes to an input")
+    if len(pieces.nodes) > limit:
+        raise Undecomposable(f"its decomposition has over {limit} ops")
+    return pieces
+
+
+def _writes(piece: Any) -> bool:
+    return _is_op(piece) and torch_private.schema(piece.target).is_mutable
+
+
+def _require_always(graph: Graph, expr: Any, assumed: Any) -> None:
+    """The model's conditions on its sizes are settled, so a decomposition may assume only what they imply."""
+    claim = from_sympy(expr, graph.symbols), from_sympy(assumed, graph.symbols)
+    if None in claim:
+        raise Undecomposable("its decomposition depends on the data")
+    names = sizes.dims_in(claim[0])
+    conditions = [condition for condition in graph.signature.conditions if set(sizes.dims_in(condition)) <= set(names)]
+    for point in points([dim for dim in graph.signature.dims if dim.name in names]):
+        possible = min(point.values(), default=2) > 1 and all(sizes.evaluate(c, point) for c in conditions)
+        if possible and sizes.evaluate(claim[0], point) != claim[1]:
+            raise Undecomposable(f"its decomposition would fix {sizes.text(claim[0])} at {claim[1]}")
+
+
+def _insert(graph: Graph, node: Node, pieces: fx.Graph) -> Node:
+    """Copies the pieces in front of the node. Returns a holder, which follows their results through rewrites."""
     copies = dict(zip(pieces.find_nodes(op="placeholder"), node.all_input_nodes, strict=True))
+    added = []
     with graph.before(node):
         for piece in pieces.nodes:
-            if piece.op == "call_function":
+            if piece.op == "get_attr":
+                copies[piece] = _literal(graph, getattr(pieces.owning_module, piece.target))
+            elif piece.op == "call_function":
                 args, kwargs = substituted(piece, copies.__getitem__)
                 copies[piece] = graph.call(piece.target, *args, like=piece, **kwargs)
-        results = fx.map_arg(pieces.output_node().args[0], copies.__getitem__)
-        holder = graph.fx.call_function(tuple, (results,))  # Follows the results through the rewrites.
-    canonicalize(graph, [copy for copy in copies.values() if copy not in existing])
-    results = holder.args[0]
-    new = ancestors(holder.all_input_nodes, stop=existing.__contains__)
-    graph.fx.erase_node(holder)
-    if any(is_computed(piece) and piece not in existing and is_refused(piece) for piece in new):
-        return
-    if is_tensor(node):
-        node.replace_all_uses_with(results)  # type: ignore[arg-type]
-    else:
-        for user in list(node.users):
-            user.replace_all_uses_with(results[user.args[1]])  # type: ignore[index,arg-type]
+                added.append(copies[piece])
+        results: Any = fx.map_arg(pieces.output_node().args[0], copies.__getitem__)
+        if is_tensor(node):
+            results = _conformed(graph, results, node)
+        elif isinstance(results, list | tuple):
+            used = {user.args[1]: user for user in node.users}
+            results = [_conformed(graph, item, used[n]) if n in used else None for n, item in enumerate(results)]
+        else:
+            raise Undecomposable("it gives no tensor")
+        holder = graph.fx.call_function(tuple, (results,))
+    canonicalize(graph, added)
+    return holder
 
 
-def _trace(graph: Graph, node: Node) -> fx.Graph | None:
-    def call(*values: Any) -> Any:
-        return apply(node, dict(zip(sources, values, strict=True)).__getitem__)
-
-    sources = node.all_input_nodes
-    try:
-        pieces = torch_private.trace(call, [value(source) for source in sources], graph.mode, _table())
-    except Exception:  # torch has no decomposition for these arguments, so the node stays refused.
-        return None
-    usable = len(pieces.nodes) <= _MAX_PIECES and not pieces.find_nodes(op="get_attr")
-    return pieces if usable else None
+def _conformed(graph: Graph, result: Any, like: Node) -> Node:
+    """A decomposition may compute in a wider type than the op's."""
+    if not is_tensor(result) or not is_tensor(like) or value(result).ndim != value(like).ndim:
+        raise Undecomposable("torch cannot decompose it for these arguments")
+    return graph.cast(result, value(like).dtype)
 
 
-@cache
-def _table() -> dict[Any, Any]:
-    return torch_private.core_decompositions()
+def _literal(graph: Graph, tensor: torch.Tensor) -> Node:
+    """A tensor that a decomposition spelled out, as ops that fold into a weight with a recipe."""
+    if not 0 < tensor.numel() <= _MAX_LITERAL_ELEMENTS or type(tensor) is not torch.Tensor:
+        raise Undecomposable("its decomposition holds a table")
+    settings = {"dtype": tensor.dtype, "device": tensor.device}
+    parts = [graph.call(aten.full.default, [1], number, **settings) for number in tensor.flatten().tolist()]
+    return graph.reshape(graph.call(aten.cat.default, parts), tensor.shape)

@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+from functools import partial
+
 import torch
 from torch.fx import Node
 
-from kilnrt.backends.tensorrt import registry
-from kilnrt.backends.tensorrt.network import DTYPES, SIZE_OPERATIONS
+from kilnrt.backends.tensorrt import bodies, registry
+from kilnrt.backends.tensorrt.network import DTYPES
+from kilnrt.backends.tensorrt.sizes import computable
 from kilnrt.core import sizes
+from kilnrt.ir.bodies import CONTROL_FLOW
 from kilnrt.ir.graph import Graph
 from kilnrt.ir.nodes import aten, dtype_name, is_size, is_tensor, op_name, producer, tensors
 from kilnrt.runtime.tensorrt_library import Library
@@ -17,8 +21,16 @@ _MAX_RANK = 8
 
 def refusal(graph: Graph, node: Node, library: Library) -> str | None:
     node = producer(node)
-    if isinstance(found := registry.find(node, library), str):
-        return found
+    if node.target in CONTROL_FLOW:
+        return bodies.refusal(graph, node, partial(refusal, library=library))
+    if reason := _operand_refusal(graph, node):
+        return reason
+    if not isinstance(found := registry.find(node, library), str):
+        return None
+    return f"{found}, and {node.meta['undecomposed']}" if "undecomposed" in node.meta else found
+
+
+def _operand_refusal(graph: Graph, node: Node) -> str | None:
     exprs = []
     for item in (node, *node.all_input_nodes):
         if is_size(item):
@@ -36,6 +48,8 @@ def refusal(graph: Graph, node: Node, library: Library) -> str | None:
             if 0 in shape:
                 return "a tensor is empty"
     for expr in exprs:
-        if not sizes.operations_in(expr) <= SIZE_OPERATIONS.keys():
+        if expr is None:
+            return "a size depends on the data"
+        if computable(expr, graph.signature.dims) is None:
             return f"TensorRT cannot compute the size {sizes.text(expr)} exactly"
     return None

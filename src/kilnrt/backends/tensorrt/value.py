@@ -60,6 +60,19 @@ class Value:
         """On integers it rounds towards zero."""
         return self.net.binary("DIV", self, other)
 
+    def __rtruediv__(self, other: Operand) -> Value:
+        return self.net.binary("DIV", other, self)
+
+    def __neg__(self) -> Value:
+        return self.net.unary("NEG", self)
+
+    def __le__(self, other: Operand) -> Value:
+        """No negated `>`: both are false for NaN."""
+        return (self < other) | self.equals(other)
+
+    def __ge__(self, other: Operand) -> Value:
+        return (self > other) | self.equals(other)
+
     def __lt__(self, other: Operand) -> Value:
         return self.net.binary("LESS", self, other)
 
@@ -80,6 +93,9 @@ class Value:
 
     def equals(self, other: Operand) -> Value:
         return self.net.binary("EQUAL", self, other)
+
+    def is_nan(self) -> Value:
+        return self.net.unary("ISNAN", self.to(torch.float32))
 
     def __bool__(self) -> bool:
         raise TypeError("A Value is not known while the network is built.")

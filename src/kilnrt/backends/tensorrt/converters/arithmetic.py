@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from functools import partial, reduce
+from typing import Any
 
 import torch
 from torch.fx import Node
@@ -11,7 +12,7 @@ from torch.fx import Node
 from kilnrt.backends.tensorrt.network import HALF_TYPES, Network
 from kilnrt.backends.tensorrt.registry import converter
 from kilnrt.backends.tensorrt.value import Operand, Value
-from kilnrt.ir.nodes import aten, value
+from kilnrt.ir.nodes import aten, is_op, value
 
 _FLOAT_UNARY = "exp log sqrt sin cos tan sinh cosh asin acos atan asinh acosh atanh erf"
 
@@ -49,8 +50,20 @@ def _binary(name: str, net: Network, a: Operand, b: Operand) -> Value:
 
 converter(aten.mul.Tensor, aten.mul.Scalar)(partial(_binary, "PROD"))
 converter(aten.div.Tensor, aten.div.Scalar)(partial(_binary, "DIV"))
-converter(aten.maximum.default)(partial(_binary, "MAX"))
-converter(aten.minimum.default)(partial(_binary, "MIN"))
+
+
+def _extreme(name: str, net: Network, x: Operand, bound: Operand) -> Value:
+    """A NaN in either operand is the result. TensorRT's own maximum and minimum may drop it."""
+    x, limit = _operands(net, x, bound)
+    if not x.dtype.is_floating_point:
+        return net.binary(name, x, limit)
+    passes = x < limit if name == "MAX" else x > limit
+    is_number = limit.constant is not None and not limit.constant.isnan().any()
+    return net.where(passes if is_number else passes | limit.is_nan(), limit, x)
+
+
+converter(aten.maximum.default, aten.clamp_min.default, aten.clamp_min.Tensor)(partial(_extreme, "MAX"))
+converter(aten.minimum.default, aten.clamp_max.default, aten.clamp_max.Tensor)(partial(_extreme, "MIN"))
 
 
 def _integers_only(node: Node) -> str | None:
@@ -62,7 +75,13 @@ def _rounds_down(remainder: Value, divisor: Value) -> Value:
     return ~remainder.equals(0) & ((remainder < 0) ^ (divisor < 0))
 
 
-@converter(aten.floor_divide.default, aten.div.Tensor_mode, check=_integers_only)
+@converter(
+    aten.floor_divide.default,
+    aten.floor_divide.Scalar,
+    aten.div.Tensor_mode,
+    aten.div.Scalar_mode,
+    check=_integers_only,
+)
 def integer_divide(net: Network, a: Operand, b: Operand, rounding_mode: str = "floor") -> Value:
     a, b = _operands(net, a, b)
     quotient = a / b
@@ -75,7 +94,7 @@ def fmod(net: Network, a: Operand, b: Operand) -> Value:
     return a - (a / b) * b
 
 
-@converter(aten.remainder.Tensor, aten.remainder.Scalar, check=_integers_only)
+@converter(aten.remainder.Tensor, aten.remainder.Scalar, aten.remainder.Scalar_Tensor, check=_integers_only)
 def remainder(net: Network, a: Operand, b: Operand) -> Value:
     a, b = _operands(net, a, b)
     rest = fmod(net, a, b)
@@ -91,17 +110,27 @@ def _exact_power(node: Node) -> str | None:
 def power(net: Network, base: Operand, exponent: Operand) -> Value:
     if not isinstance(exponent, Value) and exponent in (1, 2, 3, 4):
         return reduce(Value.__mul__, _operands(net, base) * int(exponent))
+    if not isinstance(exponent, Value) and abs(exponent) == 0.5:
+        root = net.unary("SQRT", net.cast(base, torch.float32))
+        return root if exponent > 0 else net.unary("RECIP", root)
     return net.binary("POW", *net.aligned(base, exponent, dtype=torch.float32))
+
+
+def _is_epilogue(node: Any) -> bool:
+    """Only the clip layer fuses into a convolution, as ReLU6 must. It turns a NaN into one of its bounds."""
+    sources = node.all_input_nodes
+    steps = [source for source in sources if is_op(source, aten.add.Tensor, aten.mul.Tensor, aten.batch_norm.default)]
+    return any(is_op(n, aten.convolution.default) for n in (*sources, *(n for s in steps for n in s.all_input_nodes)))
 
 
 @converter(aten.clamp.default, aten.clamp.Tensor, aten.hardtanh.default)
 def clamp(net: Network, x: Value, low: Operand | None, high: Operand | None) -> Value:
     x = x.to(net.dtype)
     numbers = isinstance(low, int | float) and isinstance(high, int | float)
-    if x.dtype.is_floating_point and numbers and -math.inf < low <= high < math.inf:  # type: ignore[operator]
+    if x.dtype.is_floating_point and numbers and -math.inf < low <= high < math.inf and _is_epilogue(net.node):  # type: ignore[operator]
         return net.activation(x, "CLIP", alpha=low, beta=high)  # type: ignore[arg-type]
-    x = x if low is None else _binary("MAX", net, x, low)
-    return x if high is None else _binary("MIN", net, x, high)
+    x = x if low is None else _extreme("MAX", net, x, low)
+    return x if high is None else _extreme("MIN", net, x, high)
 
 
 def _unary(name: str, net: Network, x: Value) -> Value:

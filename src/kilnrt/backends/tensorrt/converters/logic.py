@@ -14,20 +14,20 @@ from kilnrt.backends.tensorrt.registry import converter
 from kilnrt.backends.tensorrt.value import Operand, Value
 from kilnrt.ir.nodes import aten, value
 
-# `le` is no negated `gt`: both are false for NaN.
 _COMPARISONS: dict[str, Callable[[Value, Value], Value]] = {
     "eq": Value.equals,
     "ne": lambda a, b: ~a.equals(b),
     "lt": Value.__lt__,
     "gt": Value.__gt__,
-    "le": lambda a, b: (a < b) | a.equals(b),
-    "ge": lambda a, b: (a > b) | a.equals(b),
+    "le": Value.__le__,
+    "ge": Value.__ge__,
 }
+_LIKE_SYMBOLIC = {torch.SymInt: 0, torch.SymFloat: 0.0, torch.SymBool: False}
 
 
 def _compare(compare: Callable[[Value, Value], Value], net: Network, a: Value, b: Operand) -> Value:
     other: Any = value(net.node.args[1])
-    dtype = torch.result_type(value(net.node.args[0]), 0 if isinstance(other, torch.SymInt) else other)
+    dtype = torch.result_type(value(net.node.args[0]), _LIKE_SYMBOLIC.get(type(other), other))
     return compare(*net.aligned(a, b, dtype=torch.int32 if dtype == torch.bool else dtype))
 
 
@@ -44,8 +44,13 @@ def _logical(name: str, net: Network, a: Operand, b: Operand) -> Value:
 
 
 for _name in ("and", "or", "xor"):
-    _ops = getattr(aten, f"logical_{_name}").default, getattr(aten, f"bitwise_{_name}").Tensor
-    converter(*_ops, getattr(aten, f"__{_name}__").Tensor, check=_booleans_only)(partial(_logical, _name.upper()))
+    _ops: tuple[Any, ...] = getattr(aten, f"logical_{_name}").default, getattr(aten, f"bitwise_{_name}").Tensor
+    _ops += (
+        getattr(aten, f"bitwise_{_name}").Scalar,
+        getattr(aten, f"__{_name}__").Tensor,
+        getattr(aten, f"__{_name}__").Scalar,
+    )
+    converter(*_ops, check=_booleans_only)(partial(_logical, _name.upper()))
 
 
 @converter(aten.logical_not.default, aten.bitwise_not.default, check=_booleans_only)
