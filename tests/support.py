@@ -63,7 +63,7 @@ def trained_like(model):
 
 def compile_on(device, model, inputs, **options):
     """Through TensorRT on a GPU, so that a test cannot pass by quietly using another plan."""
-    return kilnrt.compile(model, inputs, device=device, **({"backends": ["tensorrt"]} | options))
+    return kilnrt.compile(model, inputs, device=device, **({"backends": ["tensorrt"], "repair": False} | options))
 
 
 def backends_of(report):

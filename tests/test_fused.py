@@ -13,7 +13,7 @@ import kilnrt
 from kilnrt.backends.base import Target
 from kilnrt.backends.fused import FusedBackend
 from kilnrt.backends.fused.compiler import compile_all
-from kilnrt.backends.fused.kernels.product import _for_tf32
+from kilnrt.backends.fused.kernels.operands import _for_tf32
 from kilnrt.backends.fused.kernels.tiles import Gpu
 from kilnrt.backends.fused.lowering import Lowering
 from kilnrt.backends.fused.tile_cache import TileCache
@@ -107,7 +107,7 @@ def test_on_the_gpu(name, seed, dtype, monkeypatch):
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
     batch = BATCH if seed % 2 else 1 + seed * 8
     described = [kilnrt.Input((batch, *shape), dtype) for shape in shapes]
-    fast = kilnrt.compile(copy.deepcopy(model.cuda()).to(dtype), described, backends=["fused"])
+    fast = kilnrt.compile(copy.deepcopy(model.cuda()).to(dtype), described, backends=["fused"], repair=False)
     assert backends_of(fast.report) == ["fused"]
     for count in (1, 5, 3) if seed % 2 else [batch]:
         inputs = [torch.randn(count, *shape).to("cuda", dtype) for shape in shapes]
@@ -125,7 +125,7 @@ def test_tiles_are_tuned_once_and_loading_compiles_nothing(tmp_path):
     fast.save(tmp_path / "model.kiln")
     assert kilnrt.load(tmp_path / "model.kiln", on_event=stages.append)(x).equal(fast(x))
     tuned = [event.total for event in stages if isinstance(event, PhaseStarted) and event.name == "tune kernels"]
-    assert tuned == [3, 0]
+    assert tuned == [6, 0]
 
 
 @pytest.mark.gpu

@@ -14,8 +14,8 @@ from cuda.bindings import driver
 from kilnrt.core.cuda import checked, ensure_context
 from kilnrt.core.signature import Sizes
 from kilnrt.runtime.arrays import Arrays
-from kilnrt.runtime.cuda_graphs import Replayer
 from kilnrt.runtime.program import Instruction, Program, Runnable
+from kilnrt.runtime.replayer import Replayer
 
 
 class Executor:

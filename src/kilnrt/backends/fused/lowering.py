@@ -10,9 +10,9 @@ import torch.nn.functional as F
 from torch.fx import Node
 
 from kilnrt.backends.fused.fusion import schedule
-from kilnrt.backends.fused.kernels import attention, mean, pointwise, product, product_tiles, search
+from kilnrt.backends.fused.kernels import attention, mean, pointwise, preloading, product_tiles, search
 from kilnrt.backends.fused.kernels.tiles import Gpu, Tile
-from kilnrt.backends.fused.source import Kernel
+from kilnrt.backends.fused.source import Kernel, is_hopper_or_later
 from kilnrt.backends.fused.support import NORMS
 from kilnrt.backends.fused.tasks import Buffer, Task
 from kilnrt.ir.nodes import ancestors, dtype_name, is_computed, value
@@ -24,7 +24,7 @@ from kilnrt.runtime.kernels import KernelLayout, Launch
 _ALIGNMENT = 256
 _MAX_PREFETCH_BYTES = 12 << 20  # More would push the activations out of L2.
 _TEMPLATES: dict[str, tuple[Callable[..., list[Tile]], Callable[..., Kernel]]] = {
-    "product": (product_tiles.candidates, product.generate),
+    "product": (product_tiles.candidates, preloading.generate),
     "attention": (attention.candidates, attention.generate),
     "mean": (mean.candidates, mean.generate),
     "any": (search.candidates, search.generate),
@@ -86,7 +86,7 @@ class Lowering:
                 Launch(positions[f], tuple(map(numbers.__getitem__, own)), ahead, k.sizes, k.matrices, k.blocks, ops)
                 for (f, _), k, own, ahead, ops in zip(self._members, kernels, used, self._ahead, self._ops, strict=True)
             ),
-            overlap=(self.gpu.capability or 0) >= 90,
+            overlap=is_hopper_or_later(self.gpu.capability),
             outline=self._outline,
         )
 

@@ -153,22 +153,12 @@ class Writer:
             return self.let("tl.load({}, {}, 0)", address, mask, tags=tags or [WEIGHT], bounded=False)
         return self.let("tl.load({})", address, tags=tags or [WEIGHT], bounded=False)
 
-    def load_tile(
-        self,
-        buffer: Any,
-        dtype: torch.dtype,
-        shape: tuple[Expr, int],
-        corner: tuple[Index, Index],
-        tile: tuple[int, int],
-    ) -> Term:
-        """A tile of a plain matrix, through the copy engine. It is zero outside of the matrix."""
+    def matrix(self, buffer: Any, dtype: torch.dtype, shape: tuple[Expr, int], rows: int, columns: int) -> str:
+        """A plain matrix, of which the copy engine reads tiles of `rows` by `columns`. It gives zeros outside."""
         self.pointer(buffer, dtype)
-        key = (
-            Matrix(list(self._pointers).index(buffer), *shape),
-            f"tensordesc<{TYPES[dtype][0]}[{tile[0]},{tile[1]}]>",
-        )
-        name = self._matrices.setdefault(key, f"matrix{len(self._matrices)}")
-        return self.let(f"{name}.load([{{}}, {{}}])", *corner, tags=[LOOP])
+        matrix = Matrix(list(self._pointers).index(buffer), *shape)
+        key = matrix, f"tensordesc<{TYPES[dtype][0]}[{rows},{columns}]>"
+        return self._matrices.setdefault(key, f"matrix{len(self._matrices)}")
 
     def store(self, buffer: Any, dtype: torch.dtype, offset: Index, content: Term, guards: Iterable[Term]) -> None:
         address = self.address(buffer, dtype, offset)
@@ -182,7 +172,10 @@ class Writer:
         """Fill the template's `{early}`, `{wait}`, `{data}`, `{loop}` and `{late}` lines, and its other fields."""
         sections = self._sections(" ".join(map(str, fields.values())))
         # The next kernel may start once this one has its inputs, and prepares while this one works.
-        sections["wait"] = [_PREFETCH, "gdc_wait()", "gdc_launch_dependents()"] if self.overlaps else []
+        first = len(self._pointers) + 2 + len(self._sizes)
+        maps = [_PREFETCH_MAP % (first + 5 * number) for number in range(len(self._matrices))]
+        wait = [*maps, _PREFETCH, "gdc_wait()", "gdc_launch_dependents()"]
+        sections["wait"] = wait if is_hopper_or_later(self.capability) else []
         filled = {name: "\n".join(lines) for name, lines in sections.items()} | {
             k: _literal(v) for k, v in fields.items()
         }
@@ -203,11 +196,6 @@ class Writer:
         return Kernel(
             source, tuple(signature), tuple(self._pointers), tuple(self._sizes), matrices, blocks, warps, stages
         )
-
-    @property
-    def overlaps(self) -> bool:
-        """Whether the GPU has programmatic dependent launch."""
-        return (self.capability or 0) >= 90
 
     def _sections(self, template_text: str) -> dict[str, list[str]]:
         """Arithmetic that only the epilogue needs sinks into it, so that the loop does not wait for its loads."""
@@ -231,6 +219,11 @@ class Writer:
         if isinstance(limit, int) and limit % count == 0:
             return positions
         return Term(self, positions.name, positions.tags, (self.let("{} < {}", positions, limit),))
+
+
+def is_hopper_or_later(capability: int | None) -> bool:
+    """Whether a GPU has the copy engine and programmatic dependent launch."""
+    return (capability or 0) >= 90
 
 
 def ceil_div(count: Expr, divisor: int) -> Expr:
@@ -262,6 +255,11 @@ tl.inline_asm_elementwise(
     "{{ .reg .pred p; .reg .u32 t; mov.u32 t, %tid.x; setp.eq.u32 p, t, 0; setp.gt.and.s32 p, $2, 0, p; "
     "@p cp.async.bulk.prefetch.L2.global [$1], $2; mov.u32 $0, 0; }}",
     "=r,l,r", [ahead + tl.program_id(0) * share, count], tl.int32, False, 1,
+)"""
+# The copy engine would otherwise fetch a matrix's description on its first use, which is after the wait.
+_PREFETCH_MAP = """tl.inline_asm_elementwise(
+    "{{ .reg .u64 a; mov.b64 a, kernel_param_%d; cvta.param.u64 a, a; prefetch.tensormap [a]; mov.u32 $0, 0; }}",
+    "=r", [], tl.int32, False, 1,
 )"""
 _IMPORTS = """import triton
 import triton.language as tl

@@ -22,6 +22,9 @@ MEANS = (aten.adaptive_avg_pool2d.default, aten.mean.dim)
 GATHERS = (aten.embedding.default, aten.index.Tensor, aten.gather.default)
 JOINS = (aten.cat.default, aten.constant_pad_nd.default)
 FILLS = {aten.new_ones.default: 1, aten.new_zeros.default: 0, aten.ones.default: 1, aten.zeros.default: 0}
+LIBRARY_WINS = "library_wins"
+"""The key in a node's metadata that says whether PyTorch's own kernel for it was timed as faster."""
+
 _COVERED = {
     *elementwise.ELEMENTWISE, *VIEWS, *NORMS, *POOLS, *MEANS, *GATHERS, *JOINS, *FILLS, ATTENTION,
     aten.linear.default, aten.convolution.default, aten.arange.default, aten.any.default,
@@ -49,6 +52,8 @@ def is_window(node: Node) -> bool:
 def refusal(graph: Graph, node: Node) -> str | None:
     if node.target not in _COVERED or not is_tensor(node):
         return "no template covers it"
+    if node.meta.get(LIBRARY_WINS):
+        return "cuBLAS or cuDNN runs it faster"
     for item in (node, *node.all_input_nodes):
         if is_size(item) and isinstance(value(item), torch.SymInt):
             continue

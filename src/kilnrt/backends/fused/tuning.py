@@ -3,30 +3,24 @@
 from __future__ import annotations
 
 import logging
-import random
 import time
 from dataclasses import replace
-
-import torch
-from cuda.bindings import driver
 
 from kilnrt.backends.base import Target
 from kilnrt.backends.fused.compiler import compile_all
 from kilnrt.backends.fused.kernels.tiles import Tile
+from kilnrt.backends.fused.libraries import compare_with_libraries
 from kilnrt.backends.fused.lowering import Family, Lowering
+from kilnrt.backends.fused.stopwatch import Stopwatch
 from kilnrt.backends.fused.tile_cache import TileCache
-from kilnrt.backends.fused.views import usual_count
-from kilnrt.backends.torch_arrays import TorchArrays
-from kilnrt.core.cuda import checked
 from kilnrt.core.errors import BuildError
-from kilnrt.ir.nodes import value
 from kilnrt.ir.origins import where
-from kilnrt.runtime.cuda_graphs import CudaGraph
 from kilnrt.runtime.kernels import Binary, KernelStep
 
 log = logging.getLogger("kilnrt.fused")
 
-_REPLAYS, _ATTEMPTS, _AGREEMENT = 5, 4, 1.02
+# A block that fits beside its neighbours starts sooner, so one family's best tile depends on the others'.
+_RUNNERS_UP = 4
 
 
 class Tuner:
@@ -44,23 +38,22 @@ class Tuner:
             {f: [tile] if (tile := known[f]) else f.tiles[: 2 if hurried else None] for f in families}
         )
         choice = {family: tiles[0] for family, tiles in options.items()}
-        open_families = [family for family in families if len(options[family]) > 1]
-        inputs, arrays = self._inputs(), TorchArrays(self._target.arrays.device)
-        with events.stage("tune kernels", len(open_families)) as advance:
-            for done, family in enumerate(sorted(open_families, key=lambda family: -len(family.tasks))):
+        open_families = sorted((f for f in families if len(options[f]) > 1), key=lambda family: -len(family.tasks))
+        stopwatch = Stopwatch(self._lowering.region, self._target.arrays.device)
+        with events.stage("tune kernels", 2 * len(open_families)) as advance:
+            for done, family in enumerate(open_families * 2, 1):
                 if time.perf_counter() > self._target.deadline:
                     break
-                times = self._time([self._step(choice | {family: tile}) for tile in options[family]], inputs, arrays)
-                choice[family] = options[family][times.index(min(times))]
-                log.debug(
-                    "%s x%d: %s",
-                    where(family.tasks[0].node),
-                    len(family.tasks),
-                    list(zip(options[family], times, strict=True)),
-                )
+                times = stopwatch.times([self._step(choice | {family: tile}) for tile in options[family]])
+                ranked = sorted(zip(times, options[family], strict=True), key=lambda pair: pair[0])
+                log.debug("%s x%d: %s", where(family.tasks[0].node), len(family.tasks), ranked)
+                choice[family], options[family] = ranked[0][1], [tile for _, tile in ranked[:_RUNNERS_UP]]
                 self._cache.remember(family, choice[family])
-                advance(done + 1)
-        return self._step(choice)
+                advance(done)
+            step = self._step(choice)
+            if "eager" in self._target.options.backends and time.perf_counter() < self._target.deadline:
+                compare_with_libraries(self._lowering, step, stopwatch)
+        return step
 
     def _compile(self, wanted: dict[Family, list[Tile]]) -> dict[Family, list[Tile]]:
         """The tiles that compile and fit the GPU."""
@@ -93,37 +86,3 @@ class Tuner:
     def _step(self, choice: dict[Family, Tile]) -> KernelStep:
         binaries = [self._binaries[family, choice[family]] for family in self._lowering.families]
         return KernelStep(self._lowering.assemble(choice), binaries, self._constants, self._target.arrays)
-
-    def _inputs(self) -> list[torch.Tensor]:
-        """Not zeros, on which a GPU draws less power and runs faster than it will on real data."""
-        graph, device = self._lowering.region.graph, self._target.arrays.device
-        generator = torch.Generator(device).manual_seed(0)
-        made = []
-        for node in self._lowering.region.inputs:
-            shape = [usual_count(graph, [size]) for size in graph.shape(node)]
-            drawn = torch.randn(shape, device=device, generator=generator)
-            made.append((drawn if value(node).is_floating_point() else drawn.abs() * 100).to(value(node).dtype))
-        return made
-
-    def _time(self, steps: list[KernelStep], inputs: list[torch.Tensor], arrays: TorchArrays) -> list[float]:
-        """The best of several replays each, since other work on the GPU only ever adds time.
-
-        They take turns in changing order, until each one's two best replays agree.
-        """
-        usual = self._lowering.region.graph.signature.corner("opt")
-        graphs = [CudaGraph(step, arrays, inputs, usual) for step in steps]
-        times: list[list[float]] = [[] for _ in graphs]
-        indices, shuffler = list(range(len(graphs))), random.Random(0)
-        for _ in range(_ATTEMPTS):
-            # A graph's first launch uploads it. These launches also keep the GPU ahead of the host.
-            order = indices + [index for _ in range(_REPLAYS) for index in shuffler.sample(indices, len(indices))]
-            marks = [torch.cuda.Event(enable_timing=True) for _ in order]
-            for index, mark in zip(order, marks, strict=True):
-                checked(driver.cuGraphLaunch(graphs[index].executable, arrays.stream()))
-                mark.record()
-            marks[-1].synchronize()
-            for turn in range(len(indices), len(order)):
-                times[order[turn]].append(marks[turn - 1].elapsed_time(marks[turn]))
-            if all(second <= best * _AGREEMENT for best, second, *_ in map(sorted, times)):
-                break
-        return list(map(min, times))

@@ -16,12 +16,14 @@ def compile_kernel(
     import triton
     from triton.backends.compiler import GPUTarget
     from triton.compiler import ASTSource
+    from triton.experimental.gluon._runtime import GluonASTSource
 
     (path := folder / "kernel.py").write_text(source)
     linecache.clearcache()  # Triton reads the function's source back through it.
     kernel = runpy.run_path(str(path))["kernel"]
     aligned = {(index,): [["tt.divisibility", 16]] for index, kind in enumerate(signature) if kind.startswith("*")}
-    described = ASTSource(kernel, dict(zip(kernel.arg_names, signature, strict=True)), attrs=aligned)
+    reader = GluonASTSource if kernel.is_gluon() else ASTSource
+    described = reader(kernel, dict(zip(kernel.arg_names, signature, strict=True)), attrs=aligned)
     compiled = triton.compile(
         described, GPUTarget("cuda", capability, 32), {"num_warps": warps, "num_stages": stages, "maxnreg": registers}
     )

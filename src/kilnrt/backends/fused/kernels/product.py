@@ -1,27 +1,24 @@
 """The matrix product behind linear layers and convolutions, with its epilogue.
 
-A convolution is the same product with another rule for where a row's elements lie. A norm in front of a
-linear layer costs no pass of its own: its gain is folded into the weights, and the epilogue finishes it.
+A convolution is the same product with another rule for where a row's elements lie.
 """
 
 from __future__ import annotations
 
-import math
-from collections.abc import Iterable
-from dataclasses import replace
+import textwrap
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch.fx import Node
 
+from kilnrt.backends.fused.kernels.operands import Product
 from kilnrt.backends.fused.kernels.tiles import Gpu, Tile, write
 from kilnrt.backends.fused.source import DATA, LATE, LOOP, Index, Kernel, Term, Writer, ceil_div, product
-from kilnrt.backends.fused.support import NORMS
 from kilnrt.backends.fused.tasks import Buffer, Schedule, Task
 from kilnrt.backends.fused.values import Values
 from kilnrt.backends.fused.views import VIEWS
-from kilnrt.ir.nodes import allows_tf32, arguments, aten, is_op, value
+from kilnrt.ir.nodes import allows_tf32, is_op, value
 
 _LOOP = """
 {early}
@@ -32,6 +29,10 @@ for step in range({steps}):
     {loop}
     {dots}
 """
+# Flattening lets the next tile's loads run during this one's epilogue.
+_RESIDENT = """
+{wait}
+for block in tl.range(tl.program_id(0), {tiles}, tl.num_programs(0), flatten=True):"""
 # The block that finishes last adds the parts, always in the same order, and resets the counter.
 _REDUCTION = """
 {spill}
@@ -43,7 +44,6 @@ if tl.atomic_add({counter}, 1) == {last}:
 """
 # Up to this many results a thread, the epilogue's operands are read before the loop instead of after it.
 _EARLY_ELEMENTS = 32
-_WEIGHT_ALIGNMENT = 16
 
 
 def dot_precision(node: Node) -> str:
@@ -52,163 +52,106 @@ def dot_precision(node: Node) -> str:
     return f', input_precision="{"tf32" if allows_tf32([node]) else "tf32x3"}"'
 
 
-class Product:
-    """The sizes of a task's product, and its weights as the kernel wants them."""
-
-    def __init__(self, schedule: Schedule, task: Task) -> None:
-        self.schedule, self.graph = schedule, schedule.graph
-        self.node: Any = task.node
-        given = arguments(task.node)
-        self.source, self.weight, self.bias = given["input"], given["weight"], given["bias"]
-        self.dtype, self.is_linear = value(self.weight).dtype, is_op(self.node, aten.linear.default)
-        self.row_shape = list(self.graph.shape(self.node))
-        self.width = self.row_shape.pop(-1 if self.is_linear else 1) // len(task.accumulators)
-        self.channels, *self.window = value(self.weight).shape[1:]
-        self.depth = self.channels * math.prod(self.window)
-        self.padded_depth = ceil_div(self.depth, _WEIGHT_ALIGNMENT) * _WEIGHT_ALIGNMENT
-        base = self.source
-        while is_op(base, *VIEWS) and base not in schedule.stored:
-            base = base.args[0]
-        self.norm = base if is_op(base, *NORMS) and base not in schedule.stored else None
-        # The sum runs along the input's memory: channels first, or for a plain NCHW image the window's rows.
-        stored = schedule.stored.get(self.source)
-        self.channels_inner = stored is None or stored.order[-1] == 1 or math.prod(self.window) == 1
-
-    def plain_input(self) -> Buffer | None:
-        """The buffer that the input is, if it lies in memory as one matrix of aligned rows."""
-        settings = self.node.args[3:5]
-        pointwise = self.is_linear or (math.prod((*self.window, *settings[0])) == 1 and not any(settings[1]))
-        if not pointwise or self.depth * self.dtype.itemsize % 16:
-            return None
-        node, rank = self.source, value(self.source).ndim
-        order = list(range(rank)) if self.is_linear else [0, *range(2, rank), 1]
-
-        def matches(other: Iterable[int]) -> bool:
-            shape = self.graph.shape(node)
-            return [axis for axis in order if shape[axis] != 1] == [axis for axis in other if shape[axis] != 1]
-
-        while node not in self.schedule.stored:
-            if is_op(node, aten.permute.default):
-                order = [node.args[1][axis] for axis in order]
-            elif is_op(node, aten.reshape.default) and matches(range(len(order))):
-                order = list(range(value(node.args[0]).ndim))
-            elif node is not self.norm:
-                return None
-            node = node.args[0]
-        return self.schedule.stored[node].buffer if matches(self.schedule.stored[node].order) else None
-
-    def weights(self) -> Buffer:
-        def make() -> torch.Tensor:
-            return F.pad(self._folded_weights(), (0, self.padded_depth - self.depth))
-
-        return self.schedule.constant((self.weight.target, self.norm, self.channels_inner), self.dtype, make)
-
-    def weight_sums(self) -> Buffer:
-        """What the product gives for a row of ones, and so what a row's mean adds to it."""
-        return self.schedule.constant((self.node, "sums"), torch.float32, lambda: self._folded_weights().float().sum(1))
-
-    def shifts(self) -> Buffer | None:
-        norm_bias = self.norm and arguments(self.norm).get("bias")
-
-        def make() -> torch.Tensor:
-            weight = self.schedule.weight
-            shift = weight(self.bias).float().expand(len(value(self.weight))) if self.bias else 0
-            return shift + (weight(self.weight).float() * weight(norm_bias)).sum(1) if norm_bias else shift  # type: ignore[return-value]
-
-        return self.schedule.constant((self.node, "shifts"), torch.float32, make) if self.bias or norm_bias else None
-
-    def _folded_weights(self) -> torch.Tensor:
-        weight = self.schedule.weight(self.weight)
-        if gain := self.norm and arguments(self.norm)["weight"]:
-            weight = (weight.float() * self.schedule.weight(gain)).to(self.dtype)
-        if self.dtype == torch.float32 and allows_tf32([self.node]):
-            weight = _for_tf32(weight)
-        return (weight.movedim(1, -1) if self.channels_inner else weight).flatten(1)
-
-
-def _for_tf32(weight: torch.Tensor) -> torch.Tensor:
-    """Tensor cores cut FP32 down to TF32 without rounding, which would shrink every layer's result a little.
-
-    So the weights are rounded here, after gaining what the cut takes from the input on average.
-    """
-    bits = (weight * (1 + 2**-11 / (2 * math.log(2)))).contiguous().view(torch.int32)
-    return ((bits + 0x1000) & -0x2000).view(torch.float32)
-
-
 def pieces(columns: int) -> list[tuple[int, int]]:
     """Triton's tiles are powers of two, so one of 192 columns is 128 and then 64. Each is (start, width)."""
     first = 1 << (columns.bit_length() - 1)
     return [(0, first)] + [(first, columns - first)] * (columns > first)
 
 
-def generate(schedule: Schedule, task: Task, tile: Tile, gpu: Gpu) -> Kernel:
-    return _Generator(schedule, task, tile, gpu).kernel()
+@dataclass(frozen=True)
+class Accumulator:
+    """One piece of a tile. `half` is which half of a gated layer it holds."""
+
+    half: int
+    top: int
+    rows: int
+    left: int
+    columns: int
+
+    def __str__(self) -> str:
+        return f"sum{self.half}_{self.top}_{self.left}"
 
 
-class _Generator:
+class Generator:
     def __init__(self, schedule: Schedule, task: Task, tile: Tile, gpu: Gpu) -> None:
-        self.task, self.tile, self.product = task, tile, Product(schedule, task)
+        self.task, self.tile, self.gpu, self.product = task, tile, gpu, Product(schedule, task)
         self.writer = writer = Writer(gpu.capability)
         self.values = Values(schedule, task, writer)
         self.row_count = product(self.product.row_shape)
         self.across, self.down = (ceil_div(self.product.width, tile.columns), ceil_div(self.row_count, tile.rows))
-        block = writer.given("tl.program_id(0)")
+        block = writer.given("block" if tile.resident else "tl.program_id(0)")
         self.number, self.split = block // tile.splits, block % tile.splits
         self.first_row, self.first_column = (
             self.number // self.across * tile.rows,
             self.number % self.across * tile.columns,
         )
         self.steps = ceil_div(self.product.depth, tile.depth * tile.splits)
-        # Each accumulator is (name, which half of a gated layer, first column, width).
         self.accumulators = [
-            (f"sum{half}_{start}", half, start, width)
-            for start, width in pieces(tile.columns)
+            Accumulator(half, *rows, *columns)
+            for rows in pieces(tile.rows)
+            for columns in pieces(tile.columns)
             for half in range(len(task.accumulators))
         ]
 
     def kernel(self) -> Kernel:
         tile, writer = self.tile, self.writer
-        fields = {
-            "zeros": "\n".join(
-                f"{name} = tl.zeros(({tile.rows}, {w}), tl.float32)" for name, _, _, w in self.accumulators
-            ),
-            "steps": self.steps,
-            "dots": "\n".join(self._dots()),
-        }
-        for start, width in pieces(tile.columns):
-            self._epilogue(start, width)
-        template = _LOOP + ("{late}" if tile.splits == 1 else _REDUCTION)
+        template, fields = self.summation()
+        for piece in self.accumulators[:: len(self.task.accumulators)]:
+            self._epilogue(piece)
+        template += "{late}" if tile.splits == 1 else _REDUCTION
         fields |= {} if tile.splits == 1 else self._reduction()
         blocks = product([self.down, self.across, tile.splits])
+        if tile.resident:
+            template = _RESIDENT + textwrap.indent(template.replace("{wait}\n", ""), "    ")
+            fields["tiles"], blocks = writer.size(blocks), tile.resident * self.gpu.processors
         return replace(writer.finish(template, blocks, tile.warps, tile.stages, **fields), registers=tile.registers)
+
+    def summation(self) -> tuple[str, dict[str, Any]]:
+        """The template that fills the accumulators, and its fields."""
+        zeros = (f"{piece} = tl.zeros(({piece.rows}, {piece.columns}), tl.float32)" for piece in self.accumulators)
+        return _LOOP, {"zeros": "\n".join(zeros), "steps": self.steps, "dots": "\n".join(self._dots())}
+
+    def input_matrix(self, rows: int) -> str:
+        shape = self.product
+        assert shape.plain
+        return self.writer.matrix(shape.plain.buffer, shape.dtype, (self.row_count, shape.depth), rows, self.tile.depth)
+
+    def weight_matrix(self, columns: int) -> str:
+        shape = self.product
+        size = len(value(shape.weight)), shape.padded_depth
+        return self.writer.matrix(shape.weights(), shape.dtype, size, columns, self.tile.depth)
+
+    def first_weight(self, piece: Accumulator) -> Index:
+        return self.first_column + piece.left + piece.half * self.product.width
 
     def _dots(self) -> list[str]:
         tile, shape, writer = self.tile, self.product, self.writer
         step, reach = (self.split * self.steps + writer.given("step", LOOP), tile.depth * tile.splits * self.steps)
-        start, dtype, weights = step * tile.depth, shape.dtype, shape.weights()
-        if tile.bulk and (matrix := shape.plain_input()):
-            left = writer.load_tile(
-                matrix, dtype, (self.row_count, shape.depth), (self.first_row, start), (tile.rows, tile.depth)
-            )
-        else:
-            left = writer.let(f"tl.broadcast_to({{}}, ({tile.rows}, {tile.depth}))", self._left(step, reach))
-        lines = []
-        for name, half, first, width in self.accumulators:
-            top = self.first_column + first
-            if tile.bulk:
-                size = len(value(shape.weight)), shape.padded_depth
-                right = writer.load_tile(weights, dtype, size, (top + half * shape.width, start), (width, tile.depth))
+        start, lines = step * tile.depth, []
+
+        def copied(matrix: str, top: Index) -> Term:
+            return writer.let(f"{matrix}.load([{{}}, {{}}])", top, start)
+
+        for piece in self.accumulators:
+            if tile.bulk and shape.plain:
+                left = copied(self.input_matrix(piece.rows), self.first_row + piece.top)
             else:
-                row = writer.rows(top, width, shape.width, tile=tile.columns) + half * shape.width
+                left = self._left(piece, step, reach)
+                left = writer.let(f"tl.broadcast_to({{}}, ({piece.rows}, {tile.depth}))", left)
+            if tile.bulk:
+                right = copied(self.weight_matrix(piece.columns), self.first_weight(piece))
+            else:
+                row = writer.rows(self.first_column + piece.left, piece.columns, shape.width, tile=tile.columns)
                 along = writer.columns(start, tile.depth, shape.padded_depth, tile=reach)
-                right = writer.load(weights, dtype, row * shape.padded_depth + along, ())
-            lines.append(f"{name} = tl.dot({left}, tl.trans({right}), {name}{dot_precision(shape.node)})")
+                offset = (row + piece.half * shape.width) * shape.padded_depth + along
+                right = writer.load(shape.weights(), shape.dtype, offset, ())
+            lines.append(f"{piece} = tl.dot({left}, tl.trans({right}), {piece}{dot_precision(shape.node)})")
         return lines
 
-    def _left(self, step: Index, reach: int) -> Term:
+    def _left(self, piece: Accumulator, step: Index, reach: int) -> Term:
         """The tile of the input for one step of the sum."""
         shape, values, writer, depth = self.product, self.values, self.writer, self.tile.depth
-        index = values.split(self._rows(), shape.row_shape)
+        index = shape.row_index(values, self._rows(piece))
         along = writer.columns(step * depth, depth, shape.depth, tile=reach)
         if shape.is_linear:
             node, index = values.through_views(shape.source, [*index, along])  # type: ignore[assignment]
@@ -223,20 +166,22 @@ class _Generator:
         position, inside = values.tap(shape.node, [index[0], 0, *index[1:]], taps)
         return values.narrow(shape.source, [index[0], channel, *position], inside + along.bounds)
 
-    def _rows(self, *tags: str) -> Term:
-        return self.writer.rows(self.first_row, self.tile.rows, self.writer.size(self.row_count), *tags)
+    def _rows(self, piece: Accumulator, *tags: str) -> Term:
+        limit = self.writer.size(self.row_count)
+        return self.writer.rows(self.first_row + piece.top, piece.rows, limit, *tags, tile=self.tile.rows)
 
-    def _epilogue(self, first: int, width: int) -> None:
+    def _epilogue(self, piece: Accumulator) -> None:
+        first, width = piece.left, piece.columns
         task, tile, shape, values, writer = self.task, self.tile, self.product, self.values, self.writer
         results = tile.rows * tile.columns * len(task.accumulators) // (32 * tile.warps)
         tags = () if results <= _EARLY_ELEMENTS else (LATE,)
-        row = self._rows(*tags)
+        row = self._rows(piece, *tags)
         column = writer.columns(self.first_column + first, width, shape.width, *tags, tile=tile.columns)
-        index = values.split(row, shape.row_shape)
+        index = shape.row_index(values, row)
         index.insert(len(index) if shape.is_linear else 1, column)
         known: dict[Node, Term] = {}
         for half, node in enumerate(task.accumulators):
-            result, place = writer.given(f"sum{half}_{first}", LATE, DATA), column + half * shape.width
+            result, place = writer.given(str(replace(piece, half=half)), LATE, DATA), column + half * shape.width
             if shape.norm:
                 mean, scale = values.row_statistics(shape.norm, values.through_views(shape.source, [*index[:-1], 0])[1])
                 result = result - mean * writer.load(shape.weight_sums(), torch.float32, place, ()) if mean else result
@@ -260,15 +205,16 @@ class _Generator:
         parts = writer.pointer(Buffer(torch.float32, product([tiles, tile.splits, size])), torch.float32)
         counters = writer.pointer(self.product.schedule.counters, torch.int32)
         spill, gather, offset = [], [], 0
-        for name, _, _, width in self.accumulators:
-            within = f"{offset} + tl.arange(0, {tile.rows})[:, None] * {width} + tl.arange(0, {width})[None, :]"
+        for piece in self.accumulators:
+            name, width = str(piece), piece.columns
+            within = f"{offset} + tl.arange(0, {piece.rows})[:, None] * {width} + tl.arange(0, {width})[None, :]"
             spill.append(f"tl.store({parts} + tl.program_id(0) * {size} + {within}, {name})")
             places = (
                 f"{parts} + ({self.number} * {tile.splits} + {split}) * {size} + {within}"
                 for split in range(tile.splits)
             )
             gather.append(f"{name} = " + " + ".join(f'tl.load({place}, cache_modifier=".cg")' for place in places))
-            offset += tile.rows * width
+            offset += piece.rows * width
         return {
             "spill": "\n".join(spill),
             "gather": "\n".join(gather),
