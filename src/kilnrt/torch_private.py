@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -184,3 +185,34 @@ def annotated(**annotations: Any) -> Iterator[None]:
 
 def is_profiling() -> bool:
     return torch.autograd.profiler._is_profiler_enabled
+
+
+@contextmanager
+def whole_rnns() -> Iterator[None]:
+    """torch finds an RNN's shapes by unrolling it, which is slow and fixes its length. Here they are computed."""
+    from torch._decomp import decomposition_table
+    from torch.fx.experimental.proxy_tensor import get_proxy_mode
+
+    def shapes(unroll: Any, x: Any, first: Any, *rest: Any) -> Any:
+        if not isinstance(x, torch._subclasses.FakeTensor) or get_proxy_mode() is not None:
+            return unroll(x, first, *rest)
+        states, (both_ways, batch_first) = first if isinstance(first, list | tuple) else [first], rest[-2:]
+        in_time = x.transpose(0, 1) if batch_first else x  # The kernels keep time outermost.
+        result = x.new_empty(*in_time.shape[:2], states[0].shape[2] * (1 + both_ways))
+        return result.transpose(0, 1) if batch_first else result, *(state.new_empty(state.shape) for state in states)
+
+    key, aten = torch._C.DispatchKey.CompositeImplicitAutograd, torch.ops.aten
+    kernels = {
+        op: op.py_kernels[key] for op in (aten.lstm.input, aten.gru.input, aten.rnn_tanh.input, aten.rnn_relu.input)
+    }
+
+    def install(chosen: dict[OpOverload, Any]) -> None:
+        for op, kernel in chosen.items():
+            op.py_kernels[key] = decomposition_table[op] = kernel
+            op._dispatch_cache.clear()
+
+    install({op: partial(shapes, kernel) for op, kernel in kernels.items()})
+    try:
+        yield
+    finally:
+        install(kernels)

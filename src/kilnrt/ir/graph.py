@@ -109,7 +109,7 @@ class Graph:
         return node
 
     def infer(self, node: Node) -> None:
-        with torch_private.faking(self.mode):
+        with torch_private.faking(self.mode), torch_private.whole_rnns():
             node.meta["val"] = apply(node, value)
 
     def size(self, number: Any) -> Any:

@@ -102,11 +102,11 @@ def _convert(net: Network, node: Node, values: dict[Node, Any]) -> Any:
     if not is_tensor(node):
         return result
     result, expected = net.cast(result, value(node).dtype), net.graph.shape(node)
-    if result.constant is None and result.tensor.shape.__len__() < 0:
-        raise net.library.failure("rejected a layer")
-    sizes_agree = all(
-        f in (-1, e) or not isinstance(e, int) for f, e in zip(result.static_shape, expected, strict=False)
-    )
+    try:
+        shape = result.static_shape
+    except (RuntimeError, ValueError):  # TensorRT checks a layer when its shape is first asked for.
+        raise net.library.failure("rejected a layer") from None
+    sizes_agree = all(f in (-1, e) or not isinstance(e, int) for f, e in zip(shape, expected, strict=False))
     if result.ndim != len(expected) or not sizes_agree:
-        raise BuildError(f"the result has the shape {result.static_shape}, not {expected}")
+        raise BuildError(f"the result has the shape {shape}, not {expected}")
     return result
