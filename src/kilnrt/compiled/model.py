@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import operator
 import os
+import sys
 from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
@@ -50,9 +51,9 @@ class CompiledModel:
         """Takes one tensor for each of `signature.inputs`, and returns one for each of its `result_names`."""
         try:
             key = tuple(map(_traits, leaves))
-        except AttributeError:
-            key = None
-        sizes = self._known_calls.get(key)
+            sizes = self._known_calls.get(key)
+        except (AttributeError, TypeError):  # Another library's array.
+            key = sizes = None
         return self._convert_and_run(leaves, key) if sizes is None else self._run(leaves, sizes)
 
     def synthetic_inputs(self, sizes: Sizes) -> list[torch.Tensor]:
@@ -112,7 +113,7 @@ class CompiledModel:
         given = [to_tensor(leaf, spec.name) for leaf, spec in zip(leaves, signature.inputs, strict=True)]
         on_host = bool(given) and all(tensor.device.type == "cpu" for tensor in given)
         given += self.state.values()
-        sizes = signature.resolve((tensor.shape, dtype_name(tensor.dtype)) for tensor in given)
+        sizes = signature.resolve(((tensor.shape, dtype_name(tensor.dtype)) for tensor in given), given)
         self._refuse_aliased_writes(leaves, given)
         moved = placed(given, signature, self._torch_device)
         results = self._run(moved, sizes)
@@ -123,8 +124,12 @@ class CompiledModel:
         if leaves and all(isinstance(leaf, np.ndarray) for leaf in leaves):
             return [to_numpy(item) if isinstance(item, torch.Tensor) else item for item in results]
         if on_host and signature.source_on_cpu and self.device.type != "cpu":
-            return [item.cpu() if isinstance(item, torch.Tensor) else item for item in results]
+            results = [item.cpu() if isinstance(item, torch.Tensor) else item for item in results]
+        paddle = sys.modules.get("paddle")
+        if paddle and leaves and all(isinstance(leaf, paddle.Tensor) for leaf in leaves):
+            return [paddle.from_dlpack(item) if isinstance(item, torch.Tensor) else item for item in results]
         as_is = all(new is old for new, old in zip(moved, given, strict=True)) and not signature.writes
+        as_is = as_is and not signature.reads_values and not (on_host and self.device.type != "cpu")
         if as_is and all(isinstance(leaf, torch.Tensor) and not leaf.requires_grad for leaf in leaves):
             if len(self._known_calls) >= _MAX_KNOWN_CALLS:
                 self._known_calls.clear()
