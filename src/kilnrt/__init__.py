@@ -10,12 +10,19 @@ if TYPE_CHECKING:
     from kilnrt.api import compile as compile
     from kilnrt.api import explain as explain
     from kilnrt.api import load as load
+    from kilnrt.backends.tensorrt.plugins import plugin as plugin
+    from kilnrt.backends.tensorrt.registry import converter as converter
     from kilnrt.compiled.model import CompiledModel as CompiledModel
+    from kilnrt.compiled.profiling import profile as profile
+    from kilnrt.compiled.profiling import run_with_nvtx as run_with_nvtx
     from kilnrt.core.device import Device as Device
     from kilnrt.core.errors import KilnError as KilnError
     from kilnrt.core.inputs import Dim as Dim
     from kilnrt.core.inputs import Input as Input
     from kilnrt.core.options import TensorRTOptions as TensorRTOptions
+    from kilnrt.frontends.onnx import onnx_op as onnx_op
+    from kilnrt.frontends.paddle import paddle_op as paddle_op
+    from kilnrt.reports.profile import Profile as Profile
     from kilnrt.reports.report import Report as Report
 
 # Resolved on first use, so that `import kilnrt` does not import torch.
@@ -23,12 +30,19 @@ _HOMES = {
     "build_engine": "api",
     "compile": "api",
     "explain": "api",
+    "converter": "backends.tensorrt.registry",
+    "plugin": "backends.tensorrt.plugins",
+    "onnx_op": "frontends.onnx",
+    "paddle_op": "frontends.paddle",
     "load": "api",
+    "profile": "compiled.profiling",
+    "run_with_nvtx": "compiled.profiling",
     "CompiledModel": "compiled.model",
     "Device": "core.device",
     "Dim": "core.inputs",
     "Input": "core.inputs",
     "KilnError": "core.errors",
+    "Profile": "reports.profile",
     "Report": "reports.report",
     "TensorRTOptions": "core.options",
 }
