@@ -18,17 +18,18 @@ class Faulty(TorchBackend):
 
     def build(self, region, target):
         self.regions.append(region)
-        step = super().build(region, target)
-        inside = set(region.nodes)
-        spoilers = {
-            node.name: spoil
-            for node in region.nodes
-            if (spoil := self.fault(node, node in region.outputs or not inside.issuperset(node.users)))
-        }
+        stored = {node.name for node in region.outputs}
+        spoilers = {node.name: self.fault(node, node.name in stored) for node in region.nodes}
+        return self._spoiled(super().build(region, target), spoilers)
 
+    def restore(self, saved, target):
+        step = super().restore(saved, target)
+        return self._spoiled(step, {node.name: self.fault(node, False) for node in step.module.graph.nodes})
+
+    def _spoiled(self, step, spoilers):
         class Spoiling(fx.Interpreter):
             def run_node(self, node):
-                return spoilers.get(node.name, lambda result: result)(super().run_node(node))
+                return (spoilers.get(node.name) or (lambda result: result))(super().run_node(node))
 
         step.run = torch.no_grad()(lambda inputs, sizes: list(Spoiling(step.module).run(*inputs, *sizes)))
         return step

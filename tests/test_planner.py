@@ -70,6 +70,11 @@ def test_a_converter_serves_only_its_versions(relu_converter):
     assert "99.0 or later" in kilnrt.explain(mlp(), (X,), min_block_size=1).refusals[0].reason
 
 
+def test_a_model_without_inputs(device):
+    model = Function(lambda m, seed: m(seed).tanh(), m=mlp(), seed=torch.randn(2, 16)).to(device)
+    assert_close(kilnrt.compile(model, (), device=device)(), model())
+
+
 def test_the_range_of_a_size_that_is_not_monotonic():
     assert size_range(("+", ("%", "n", 3), 1), [Dim("n", min=1, opt=4, max=7)]) == (1, 2, 3)
 

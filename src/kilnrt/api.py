@@ -7,12 +7,13 @@ import time
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from kilnrt.compiled import compiling, loading, standalone
+from kilnrt.compiled import comparing, compiling, loading, standalone
 from kilnrt.compiled.model import CompiledModel
 from kilnrt.core.errors import KilnError
 from kilnrt.core.events import Events, Listener
 from kilnrt.core.options import Options
 from kilnrt.reports.bars import Bars, has_audience
+from kilnrt.reports.divergence import Divergence
 from kilnrt.reports.report import Report
 
 Listeners = Listener | Iterable[Listener] | None
@@ -77,6 +78,25 @@ def build_engine(
     settings, events = Options.parse(**options), _events(on_event, progress)
     prepared = compiling.prepare(model, inputs, kwargs, device, settings, events, data)
     return standalone.plain_engine(prepared, settings, events)
+
+
+def compare(
+    model: Any,
+    compiled: CompiledModel | str | os.PathLike[str],
+    inputs: Any = None,
+    *,
+    kwargs: Mapping[str, Any] | None = None,
+    minimal: str | os.PathLike[str] | None = None,
+    on_event: Listeners = None,
+    progress: bool | None = None,
+) -> Divergence:
+    """Where a compiled model or a `.kiln` file first parts from its source, on your inputs or on synthetic ones.
+
+    If they differ, the `.pt2` file `minimal` gets the fewest layers that still fail, for a bug report.
+    """
+    events = _events(on_event, progress)
+    fast = compiled if isinstance(compiled, CompiledModel) else loading.load(compiled, None, events)
+    return comparing.compare(model, fast, inputs, kwargs, minimal, events)
 
 
 def _events(on_event: Listeners, progress: bool | None) -> Events:

@@ -30,6 +30,7 @@ Onnx = Annotated[str | None, Option("--onnx", help="The model, as trtexec takes 
 Data = Annotated[
     list[Path] | None, Option("--data", help="A batch as .npz or .npy. Repeat it, and the batches give the ranges.")
 ]
+InputFile = Annotated[Path | None, Option("--input", "-i", help="An .npz with an array for each input, or one .npy.")]
 Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
 Shapes = Annotated[str | None, Option("--shapes", help="Input shapes, such as x:1x3x224x224,ids:1x128:int64.")]
 MinShapes = Annotated[str | None, Option("--min-shapes", "--minShapes", help="The smallest shapes.")]
@@ -74,6 +75,16 @@ def read_arrays(path: Path) -> Any:
         raise FileError(f"Cannot read {path} as .npy or .npz: {summary(error)}") from error
     unnamed = [f"arr_{index}" for index in range(len(arrays))]
     return [arrays[key] for key in unnamed] if arrays.keys() == set(unnamed) else arrays
+
+
+def in_order(arrays: Any, fast: CompiledModel) -> list[Any]:
+    names = [spec.name for spec in fast.signature.inputs]
+    if isinstance(arrays, list) and len(arrays) == len(names):
+        return arrays
+    if isinstance(arrays, dict) and arrays.keys() == set(names):
+        return [arrays[name] for name in names]
+    held = f"{len(arrays)} unnamed array(s)" if isinstance(arrays, list) else ", ".join(arrays)
+    raise InputError(f"The file holds {held}, but the model takes {', '.join(names)}.")
 
 
 def batches(paths: list[Path] | None) -> Iterator[Any] | None:

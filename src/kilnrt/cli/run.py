@@ -8,7 +8,6 @@ from typing import Annotated, Any
 from typer import Option
 
 from kilnrt.cli import common
-from kilnrt.core.errors import InputError
 from kilnrt.core.files import atomic_write
 from kilnrt.reports.table import table
 
@@ -18,9 +17,7 @@ _SHOWN_VALUES = 4
 def run(
     model: common.Runnable = None,
     onnx: common.Onnx = None,
-    data: Annotated[
-        Path | None, Option("--input", "-i", help="An .npz with an array for each input, or one .npy.")
-    ] = None,
+    data: common.InputFile = None,
     output: Annotated[Path | None, Option("--output", "-o", help="An .npz for the results.")] = None,
     shapes: common.Shapes = None,
     precision: common.Precision = None,
@@ -36,8 +33,7 @@ def run(
 
     arrays = common.read_arrays(data) if data else None
     fast = common.open_model(common.the_model(model, onnx), shapes, precision, device, arrays)
-    names = [spec.name for spec in fast.signature.inputs]
-    inputs = common.synthetic_inputs(fast, shapes) if arrays is None else _by_name(arrays, names)
+    inputs = common.synthetic_inputs(fast, shapes) if arrays is None else common.in_order(arrays, fast)
     results = dict(zip(fast.signature.result_names, map(torch.as_tensor, fast.call_flat(inputs)), strict=True))
     if output:
         with atomic_write(output) as file:
@@ -50,12 +46,3 @@ def run(
 def _first_values(tensor: Any) -> str:
     values = tensor.flatten()[:_SHOWN_VALUES].tolist()
     return " ".join(f"{value:.5g}" if isinstance(value, float) else str(value) for value in values)
-
-
-def _by_name(arrays: Any, names: list[str]) -> list[Any]:
-    if isinstance(arrays, list) and len(arrays) == len(names):
-        return arrays
-    if isinstance(arrays, dict) and arrays.keys() == set(names):
-        return [arrays[name] for name in names]
-    held = f"{len(arrays)} unnamed array(s)" if isinstance(arrays, list) else ", ".join(arrays)
-    raise InputError(f"The file holds {held}, but the model takes {', '.join(names)}.")

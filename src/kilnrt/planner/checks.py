@@ -56,6 +56,12 @@ class Checks:
     def usual(self) -> list[Check]:
         return [check for check in self.checks if check.sizes == self.checks[0].sizes]
 
+    @property
+    def names(self) -> list[str]:
+        """Of all that a program returns."""
+        specs = self.signature.inputs + self.signature.state
+        return [*self.signature.result_names, *(f"the write to {specs[i].name}" for i in self.signature.writes)]
+
     def label(self, check: Check) -> str:
         kind = "the example" if check.seed is None else f"synthetic data (seed {check.seed})"
         return f"{kind} at {self.signature.sizes_text(check.sizes)}" if check.sizes else kind
@@ -63,11 +69,9 @@ class Checks:
     def verify(self, check: Check, run: Callable[[list[Any], Sizes], list[Any]], device: torch.device) -> CheckReport:
         with same_draws(self.draws_random):
             results = run(placed(check.inputs(), self.signature, device), check.sizes)
-        signature = self.signature
-        written = (f"the write to {(signature.inputs + signature.state)[i].name}" for i in signature.writes)
         floor, cap = LIMITS[self.precision]
         reports = []
-        for index, name in enumerate([*signature.result_names, *written]):
+        for index, name in enumerate(self.names):
             if mismatch := check.expected[index].mismatch(results[index]):
                 raise Mismatch(f"on {self.label(check)}, {name} {mismatch}", check)
             error, tolerance = (check.expected[index].error(results[index]), 0.0 if self.exact[index] else floor)

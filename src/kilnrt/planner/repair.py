@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import math
 import time
 from collections import Counter, defaultdict
@@ -27,6 +28,8 @@ from kilnrt.planner.partition import Partition, arrange
 from kilnrt.planner.plan import Plan, RegionFailed, backends_in, build_step
 from kilnrt.planner.probe import Probe, operations, part
 from kilnrt.reports.report import Repair
+
+log = logging.getLogger("kilnrt.repair")
 
 _MAX_ROUNDS, _MAX_PROBES = 12, 120
 # After this many faults of one op, its other nodes are not tried one by one.
@@ -189,13 +192,15 @@ class Repairer:
         else:
             failed = bool(self._error(lambda: not build_step(region, self._target)))
         self._passed += not failed
+        log.debug("%d nodes, %s to %s: %s", len(nodes), where(nodes[0]), where(nodes[-1]), "bad" if failed else "good")
         return failed
 
     def _error(self, measure: Callable[..., float], *arguments: Any) -> float:
         try:
             with same_draws(self._checks.draws_random):
                 return measure(*arguments)
-        except Exception:
+        except Exception as error:
+            log.debug("A probe failed: %s", summary(error))
             return math.inf
 
 
