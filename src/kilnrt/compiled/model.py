@@ -21,6 +21,9 @@ from kilnrt.ir.nodes import dtype_name
 from kilnrt.ir.symbolic import points
 from kilnrt.ir.tensors import placed, to_numpy, to_tensor
 from kilnrt.planner.synthetic import generate
+from kilnrt.profiler.compiled import profile_program
+from kilnrt.profiler.deployed import Deployed
+from kilnrt.reports.profile import Profile
 from kilnrt.reports.report import Report
 from kilnrt.runtime.executor import Executor
 from kilnrt.torch_private import current_gpu, is_capturing
@@ -88,6 +91,14 @@ class CompiledModel:
             for policy in ("never", "always"):
                 with self._executor.capturing(policy, afterwards="never"):
                     self._run(inputs, values)
+
+    def profile(self, /, *args: Any, **kwargs: Any) -> Profile:
+        """Where a call's time goes, by the source's layers. With no arguments, the inputs are synthetic."""
+        return profile_program(self.deployed(self.signature.bind(args, kwargs) if args or kwargs else None))
+
+    def deployed(self, leaves: list[Any] | None) -> Deployed:
+        """One call, as the profiler repeats it. `leaves` are as for `call_flat`."""
+        return Deployed(self, self._executor, leaves)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a `.kiln` file. An existing file is replaced only once the new one is whole."""
