@@ -1,0 +1,211 @@
+"""Anchors, box decoding, suppression and region pooling."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from kilnrt.frontends.imported import detection, values
+from kilnrt.frontends.imported.suppression import nms
+from kilnrt.frontends.imported.table import Shaped, Unsupported
+from kilnrt.frontends.paddle.ops.table import op
+
+
+def _grid(height: int, width: int, dtype: torch.dtype) -> Tensor:
+    """Each cell's (x, y)."""
+    columns, rows = torch.arange(width, dtype=dtype), torch.arange(height, dtype=dtype)[:, None]
+    return torch.stack([columns.expand(height, width), rows.expand(height, width)], -1)
+
+
+def _round(number: float) -> int:
+    return math.floor(number + 0.5)
+
+
+@op("anchor_generator")
+def anchor_generator(
+    x: Shaped,
+    anchor_sizes: list[float],
+    aspect_ratios: list[float],
+    variances: list[float],
+    stride: list[float],
+    offset: float = 0.5,
+) -> tuple[Tensor, Tensor]:
+    sides = []
+    for ratio in aspect_ratios:
+        width = _round(math.sqrt(stride[0] * stride[1] / ratio))
+        sides += [[size / stride[0] * width, size / stride[1] * _round(width * ratio)] for size in anchor_sizes]
+    steps, halves = values.constant(stride, x.dtype), (values.constant(sides, x.dtype) - 1) / 2
+    centres = (_grid(x.shape[2], x.shape[3], x.dtype) * steps + (steps - 1) * offset)[:, :, None]
+    anchors = torch.cat([centres - halves, centres + halves], -1)
+    return anchors, values.constant(variances, x.dtype).expand(anchors.shape)
+
+
+@op("prior_box")
+def prior_box(
+    x: Shaped,
+    image: Shaped,
+    min_sizes: list[float],
+    max_sizes: list[float],
+    aspect_ratios: list[float],
+    variances: list[float],
+    flip: bool = True,
+    clip: bool = True,
+    step_w: float = 0.0,
+    step_h: float = 0.0,
+    offset: float = 0.5,
+    min_max_aspect_ratios_order: bool = False,
+) -> tuple[Tensor, Tensor]:
+    ratios = [1.0]
+    for ratio in aspect_ratios:
+        if all(abs(ratio - other) >= 1e-6 for other in ratios):
+            ratios += [ratio, 1 / ratio] if flip else [ratio]
+    sides = []
+    for index, size in enumerate(min_sizes):
+        square, *others = ([size * math.sqrt(ratio), size / math.sqrt(ratio)] for ratio in ratios)
+        large = [[math.sqrt(size * max_sizes[index])] * 2] if max_sizes else []
+        sides += [square, *large, *others] if min_max_aspect_ratios_order else [square, *others, *large]
+    extent = _pair(image.shape[3], image.shape[2], x.dtype)
+    given = step_w and step_h
+    steps = _pair(step_w, step_h, x.dtype) if given else extent / _pair(x.shape[3], x.shape[2], x.dtype)
+    centres = ((_grid(x.shape[2], x.shape[3], x.dtype) + offset) * steps)[:, :, None]
+    halves = values.constant(sides, x.dtype) / 2
+    boxes = torch.cat([(centres - halves) / extent, (centres + halves) / extent], -1)
+    return boxes.clamp(0, 1) if clip else boxes, values.constant(variances, x.dtype).expand(boxes.shape)
+
+
+def _pair(first: float, second: float, dtype: torch.dtype) -> Tensor:
+    return torch.cat([torch.full([1], first, dtype=dtype), torch.full([1], second, dtype=dtype)])
+
+
+@op("box_coder")
+def box_coder(
+    prior_box: Tensor,
+    prior_box_var: Tensor | None,
+    target_box: Tensor,
+    code_type: str = "encode_center_size",
+    box_normalized: bool = True,
+    axis: int = 0,
+    variance: list[float] | None = None,
+) -> Tensor:
+    if code_type != "decode_center_size":
+        raise Unsupported(f"code_type={code_type}, which only training needs")
+    border, priors = 0 if box_normalized else 1, prior_box.unsqueeze(axis)
+    sides = priors[..., 2:] - priors[..., :2] + border
+    if prior_box_var is not None:
+        target_box = target_box * prior_box_var.unsqueeze(axis)
+    elif variance:
+        target_box = target_box * values.constant(variance, target_box.dtype)
+    centres = target_box[..., :2] * sides + (priors[..., :2] + sides / 2)
+    halves = target_box[..., 2:].exp() * sides / 2
+    return torch.cat([centres - halves, centres + halves - border], -1)
+
+
+@op("yolo_box")
+def yolo_box(
+    x: Tensor,
+    img_size: Tensor,
+    anchors: list[int],
+    class_num: int = 1,
+    conf_thresh: float = 0.01,
+    downsample_ratio: int = 32,
+    clip_bbox: bool = True,
+    scale_x_y: float = 1.0,
+    iou_aware: bool = False,
+    iou_aware_factor: float = 0.5,
+) -> tuple[Tensor, Tensor]:
+    height, width = x.shape[2:]
+    count = len(anchors) // 2
+    entries = x[:, count * iou_aware :].unflatten(1, (count, class_num + 5)).permute(0, 1, 3, 4, 2)
+    confidence = entries[..., 4:5].sigmoid()
+    if iou_aware:
+        confidence = confidence ** (1 - iou_aware_factor) * x[:, :count, :, :, None].sigmoid() ** iou_aware_factor
+    image = img_size.flip(1).to(x.dtype).reshape(-1, 1, 1, 1, 2)
+    cell = image / _pair(width, height, x.dtype)
+    centres = (_grid(height, width, x.dtype) + entries[..., :2].sigmoid() * scale_x_y - (scale_x_y - 1) / 2) * cell
+    priors = values.constant([side / downsample_ratio / 2 for side in anchors], x.dtype).reshape(count, 1, 1, 2)
+    halves = entries[..., 2:4].exp() * priors * cell
+    lower, upper = centres - halves, centres + halves
+    boxes = torch.cat([lower.clamp(min=0), torch.minimum(upper, image - 1)] if clip_bbox else [lower, upper], -1)
+    scores = confidence * entries[..., 5:].sigmoid()
+    boxes, scores = (item.masked_fill(confidence < conf_thresh, 0).flatten(1, 3) for item in (boxes, scores))
+    return boxes, scores
+
+
+@op("multiclass_nms3")
+def multiclass_nms(
+    bboxes: Tensor,
+    scores: Tensor,
+    rois_num: Tensor | None,
+    score_threshold: float,
+    nms_top_k: int,
+    keep_top_k: int,
+    nms_threshold: float = 0.3,
+    normalized: bool = True,
+    nms_eta: float = 1.0,
+    background_label: int = 0,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Scores are [images, classes, boxes], or [regions, classes] where each class has its own boxes."""
+    if bboxes.shape[-1] != 4 or (nms_eta < 1 and nms_threshold > 0.5):
+        raise Unsupported("polygons" if bboxes.shape[-1] != 4 else "a threshold that adapts (nms_eta)")
+    by_region = scores.ndim == 2
+    if by_region:
+        if rois_num is None:
+            raise Unsupported("regions that are grouped by LoD instead of rois_num")
+        owned = _images_of(rois_num, scores.shape[0]) == torch.arange(rois_num.shape[0])[:, None]
+        scores = torch.where(owned[:, None], scores.t(), -math.inf)
+    images, classes, count = scores.shape
+    boxes = bboxes.transpose(0, 1).expand(images, -1, -1, -1) if by_region else bboxes[:, None]
+    if 0 <= background_label < classes:
+        scores = scores.masked_fill(torch.arange(classes)[:, None] == background_label, -math.inf)
+    kept = nms(boxes, scores, nms_threshold, score_threshold, nms_top_k, -1, keep_top_k, float(not normalized))
+    if by_region:
+        kept = kept[((kept[:, 0] * classes + kept[:, 1]) * count + kept[:, 2]).argsort()]
+    image, label, box = kept.unbind(1)
+    index = box * classes + label if by_region else image * count + box
+    rows = [label[:, None].to(bboxes.dtype), scores[image, label, box][:, None], bboxes.reshape(-1, 4)[index]]
+    return torch.cat(rows, 1), index[:, None].int(), (image == torch.arange(images)[:, None]).sum(1).int()
+
+
+@op("nms")
+def nms_in_order(boxes: Tensor, threshold: float = 1.0) -> Tensor:
+    """The boxes come sorted, best first."""
+    return nms(boxes[None, None], torch.zeros(1, 1, boxes.shape[0]), threshold, None, -1, -1, -1, None)[:, 2]
+
+
+def _images_of(counts: Tensor, total: int) -> Tensor:
+    """The image of each region, from the number of regions in each image."""
+    return (torch.arange(total)[:, None] >= counts.cumsum(0)).sum(1)
+
+
+@op("roi_align")
+def roi_align(
+    x: Tensor,
+    boxes: Tensor,
+    boxes_num: Tensor | None = None,
+    pooled_height: int = 1,
+    pooled_width: int = 1,
+    spatial_scale: float = 1.0,
+    sampling_ratio: int = -1,
+    aligned: bool = False,
+) -> Tensor:
+    if boxes_num is None:
+        raise Unsupported("regions that are grouped by LoD instead of boxes_num")
+    images = _images_of(boxes_num, boxes.shape[0]).clamp(max=x.shape[0] - 1)
+    return detection.roi_align(x, boxes, images, [pooled_height, pooled_width], spatial_scale, sampling_ratio, aligned)
+
+
+@op("deformable_conv")
+def deformable_conv(
+    x: Tensor,
+    offset: Tensor,
+    weight: Tensor,
+    mask: Tensor | None,
+    strides: list[int],
+    paddings: list[int],
+    dilations: list[int],
+    deformable_groups: int = 1,
+    groups: int = 1,
+    im2col_step: int = 1,
+) -> Tensor:
+    settings = strides, paddings, paddings, dilations, groups, deformable_groups
+    return detection.deform_conv(x, weight, offset, None, mask, *settings)
