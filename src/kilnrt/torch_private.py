@@ -216,3 +216,8 @@ def whole_rnns() -> Iterator[None]:
         yield
     finally:
         install(kernels)
+
+
+def profiler_range(name: str) -> Any:
+    """Like `torch.profiler.record_function`, at a fraction of its cost. The trace lists it among the ops."""
+    return torch._C._profiler._RecordFunctionFast(name)

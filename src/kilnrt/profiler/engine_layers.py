@@ -8,8 +8,10 @@ from difflib import SequenceMatcher
 from typing import Any
 
 from kilnrt.profiler.parts import Outline, Part
+from kilnrt.runtime.outline import Op, Place
 
 _NODE = re.compile(r"<(\w+)>")
+_ONNX_NODE = re.compile(r"\[ONNX Layer: (.+?)\]")
 _IDLE = ("noop", "constant", "shape_call", "signal", "wait")
 
 
@@ -29,6 +31,11 @@ def engine_parts(layers: Sequence[dict[str, Any]], kernels: Sequence[str], outli
 
 
 def _part(layers: Sequence[dict[str, Any]], outline: Outline) -> Part:
+    title = " + ".join(layer["Name"] for layer in layers)
+    if not outline.ops:  # TensorRT's own parser built the engine.
+        nodes = [name for layer in layers for name in _ONNX_NODE.findall(layer.get("Metadata", ""))]
+        outline = Outline(outline.backend, [Op(name, "", "compute", (), (), (Place(name),)) for name in nodes], {})
+        return outline.part(nodes, title)
     names = (name for layer in layers for name in _NODE.findall(layer.get("Metadata", "")))
     multiplies = any(layer.get("LayerType") not in ("kgen", "Reformat") for layer in layers)
-    return outline.part(names, " + ".join(layer["Name"] for layer in layers), multiplies)
+    return outline.part(names, title, multiplies)

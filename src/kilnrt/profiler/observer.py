@@ -46,8 +46,6 @@ class Observer(torch_private.TorchDispatchMode):
         return True
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if op.namespace == "profiler":
-            return op(*args, **(kwargs or {}))
         origins = torch_private.current_annotations().get("origins")
         work = Work(_stack(inspect.currentframe()), origins[0] if origins else None)
         with self._tracer.range(work):

@@ -12,8 +12,7 @@ from kilnrt.core import sizes
 from kilnrt.profiler.assembly import tensor_text
 from kilnrt.profiler.observer import precision_of
 from kilnrt.reports.profile_rows import Row
-from kilnrt.reports.text import shared_length
-from kilnrt.reports.tree import lineage
+from kilnrt.reports.tree import common_path
 from kilnrt.runtime.outline import Op, Result
 
 _CAST = "aten._to_copy.default"
@@ -110,8 +109,7 @@ def _row(part: Part, own: list[Op]) -> Row:
 
     main = max(own or part.ops, key=weight)
     tensors = [result for operand in outline.operands(main) for result in operand.results]
-    lineages = [lineage(place.module) for place in main.places] or [[""]]
-    row.module = lineages[0][shared_length(*lineages) - 1]
+    row.module = common_path(place.module for place in main.places)
     row.origins = _origins(part.ops)
     row.stack = tuple(dict.fromkeys(place.line for op in part.ops for place in op.places if place.line))
     row.shapes = ", ".join(tensor_text(result.dtype, outline.shape(result)) for result in tensors)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import tempfile
 import warnings
 from collections.abc import Iterable, Iterator
@@ -12,7 +13,7 @@ from typing import Any
 
 import msgspec
 import torch
-from torch.profiler import ProfilerActivity, record_function
+from torch.profiler import ProfilerActivity
 
 from kilnrt import torch_private
 from kilnrt.core.errors import KilnError
@@ -86,8 +87,9 @@ class Tracer(Marker):
         self._open: list[Any] = []
 
     def push(self, label: Any) -> None:
-        self._open.append(record_function(f"{_LABEL}{len(self._labels)}").__enter__())
+        self._open.append(torch_private.profiler_range(f"{_LABEL}{len(self._labels)}"))
         self._labels.append(label)
+        self._open[-1].__enter__()
 
     def pop(self) -> None:
         self._open.pop().__exit__(None, None, None)
@@ -96,6 +98,7 @@ class Tracer(Marker):
     def recording(self, on_gpu: bool, shapes: bool = False) -> Iterator[None]:
         if torch_private.is_profiling():
             raise KilnError("torch.profiler is running already. Profile with one tool at a time.")
+        os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # Or torch logs each start and stop to stderr.
         activities = [ProfilerActivity.CPU, *[ProfilerActivity.CUDA] * on_gpu]
         with warnings.catch_warnings(), tempfile.TemporaryDirectory() as folder:
             warnings.filterwarnings("ignore", module="torch.profiler")
@@ -132,14 +135,14 @@ def read(trace: bytes, labels: list[Any]) -> list[Range]:
         launched.setdefault(link.decode(event.args).correlation, []).append(activity)
 
     def is_label(event: _Event) -> bool:
-        return event.cat == "user_annotation" and event.name.startswith(_LABEL)
+        return event.name.startswith(_LABEL)
 
     def moment(event: _Event) -> float:
         """Launches are timed by another clock than ops, so their middle is the safer guide."""
         return event.ts + event.dur / 2 if event.cat in _LAUNCHES else event.ts
 
     thread = next(event.tid for event in events if is_label(event))
-    own = [e for e in events if e.tid == thread and (e.cat == "cpu_op" or e.cat in _LAUNCHES or is_label(e))]
+    own = [e for e in events if e.tid == thread and (e.cat == "cpu_op" or e.cat in _LAUNCHES)]
     roots: list[Range] = []
     path: list[Range] = []
     for event in sorted(own, key=lambda event: (moment(event), -event.dur)):

@@ -85,6 +85,10 @@ def profile_source(source: Source, device: Device) -> Profile:
         modules = _modules(subject.module, calls, typical, on_gpu)
         ops = _ops(calls, watched, modules, on_gpu)
         idle = max(latency - sum(op.row.time_us for op in ops), 0)
+        # Tracing slows the Python between ops, so that gets no more than an untraced call leaves for it.
+        if (python := sum(row.time_us for row in modules.values())) > idle:
+            for row in modules.values():
+                row.time_us *= idle / python
         overheads = [Branch(Row("(waiting for the host)", "overhead", time_us=idle))] * on_gpu
         name = f"{type(subject.module).__name__}, not compiled"
         return assemble(name, device, latency, modules, ops, [], overheads, _timeline(typical, watched))

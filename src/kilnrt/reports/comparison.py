@@ -31,7 +31,9 @@ class Change:
     shapes: str = column(default="", fit="trim", hidden=True)
 
     def __post_init__(self) -> None:
-        self.speedup = self.before_us / self.after_us if self.after_us else None
+        self.speedup = (
+            self.before_us / self.after_us if self.before_us and self.after_us and not self.fused_into else None
+        )
 
 
 @dataclass(repr=False)
@@ -62,12 +64,12 @@ def changes(before: list[Row], after: list[Row], latencies: tuple[float, float])
     for row in after:
         if row.kind == "op":
             times.update(dict.fromkeys(tree.lineage(row.module), row.time_us))
-            for origin in row.origins:
-                homes.setdefault(origin, row.module or "the model")
+            for origin in set(row.origins).difference(["(model)", *tree.lineage(row.module)]):
+                homes.setdefault(origin, row.module or "(model)")
     rows = [
         Change(
             *(row.name, row.kind, row.depth, row.module, row.type, row.calls, row.time_us, times.get(row.module)),
-            fused_into="" if row.module in times else homes.get(row.module, ""),
+            fused_into=homes.get(row.module, ""),
             flops=row.flops,
             shapes=row.shapes,
         )

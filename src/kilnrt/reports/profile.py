@@ -95,14 +95,14 @@ class Profile:
 
     def facts(self) -> dict[str, str]:
         """What a heading says."""
-        rates = [f"{with_prefix(rate)}FLOP/s in {name}" for name, rate in self.limits.flops_per_second.items()]
+        rates = [f"{with_prefix(rate, 'FLOP/s')} in {name}" for name, rate in self.limits.flops_per_second.items()]
         total = f"{self.total_us:.1f} µs, with {percent(self.traced)} of the ops' time traced to source layers"
         if abs(self.total_us - self.latency_us) > _AGREEMENT * self.latency_us:
             total += ". That is over 10% off: tracing slows short ops, and other work disturbs timing"
         return {
             "model": self.subject,
             "device": self.device,
-            "limits": ", ".join([*rates, f"{with_prefix(self.limits.bytes_per_second)}B/s"]),
+            "limits": ", ".join([*rates, with_prefix(self.limits.bytes_per_second, "B/s")]),
             "latency": f"{self.latency_us:.1f} µs",
             "rows": total,
         }

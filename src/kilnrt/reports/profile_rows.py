@@ -33,7 +33,7 @@ class Row:
     depth: int = 0
     module: str = column(default="", fit="trim", hidden=True)
     type: str = column(default="", fit="trim", limit=24, spare=7)
-    calls: int = column(default=1, spare=1)
+    calls: int = column(default=1, spare=3)
     time_us: float = column("µs", 0.0, show=microseconds)
     share: float = column(default=0.0, show=percent)
     cpu_us: float | None = column("CPU µs", None, show=microseconds, spare=3)
@@ -66,7 +66,7 @@ def added(first: Row, rows: Sequence[Row], **changes: Any) -> Row:
         of_limit=least / time if least and time else None,
         bound=limited.pop() if len(limited) == 1 else "",
         backend=_joined(row.backend for row in rows),
-        precision=_joined(row.precision for row in rows),
+        precision=_joined(row.precision for row in rows if "float" in row.precision),
         **changes,
     )
 

@@ -5,20 +5,21 @@ from __future__ import annotations
 import dataclasses
 import shutil
 import sys
-import textwrap
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
 from rich.cells import cell_len
+from rich.console import Console
+from rich.text import Text
 
 from kilnrt.core.errors import KilnError
 from kilnrt.reports import tree
 from kilnrt.reports.text import printable as printable
-from kilnrt.reports.text import trimmed, with_dull_starts
+from kilnrt.reports.text import trimmed
 
 _GAP = "  "
-_NARROWEST = 20  # Rather than trim names further, the table gives up a column.
+_NARROWEST = 28  # Rather than trim names further, the table gives up a column.
 _ROOMY = 100
 
 
@@ -27,6 +28,7 @@ class Column:
     """How a field is shown. Text that is too long is kept, trimmed to `limit` and then as needed, or wrapped.
 
     In a narrow terminal the columns with the highest `spare` go first, and those with 0 stay.
+    A spare column in which every row has the default is never shown.
     """
 
     title: str | None = None
@@ -60,7 +62,8 @@ def tabulate(
     """
     if not (rows := list(rows)):
         return ""
-    styles = {field.name: field.metadata.get(Column, Column()) for field in dataclasses.fields(rows[0])}
+    fields = {field.name: field for field in dataclasses.fields(rows[0])}
+    styles = {name: field.metadata.get(Column, Column()) for name, field in fields.items()}
     widths = widths or {}
     for name in (*(columns or ()), *widths, *[sort] * bool(sort)):
         if name not in styles:
@@ -70,11 +73,13 @@ def tabulate(
             raise KilnError(f"{name} must be a whole number from {int(name != 'depth')} up, not {number!r}.")
     rows = _selected(rows, list(styles), sort, match, depth, top)
     width = width or shutil.get_terminal_size((sys.maxsize, 0)).columns
-    names = columns or [name for name, style in styles.items() if not style.hidden and name != "depth"]
+
+    def is_idle(name: str) -> bool:
+        return bool(styles[name].spare) and all(getattr(row, name) == fields[name].default for row in rows)
+
+    names = columns or [name for name in fields if not (styles[name].hidden or name == "depth" or is_idle(name))]
     shown = [_Cells(name, styles[name], rows, widths.get(name)) for name in names]
     shown[0].indent([tree.depth_of(row) * (1 + (width >= _ROOMY)) for row in rows])
-    if not columns:
-        shown[1:] = [cells for cells in shown[1:] if not (cells.style.spare and cells.is_empty)]
     _fit(shown, width, may_drop=not columns)
     lines = []
     for cells in zip(*(cells.fitted() for cells in shown), strict=True):
@@ -130,7 +135,6 @@ class _Cells:
         values = [getattr(row, name) for row in rows]
         show = style.show or _text
         self.style, self.fixed = style, fixed
-        self.is_empty = not any(values)
         self.is_numeric = any(map(_is_number, values))
         title = name.replace("_", " ") if style.title is None else style.title
         self.texts = [title, *(printable("-" if value is None else show(value)) for value in values)]
@@ -141,30 +145,24 @@ class _Cells:
         natural = max(indent + cell_len(text) for indent, text in zip(self.indents, self.texts, strict=True))
         trims = self.style.fit == "trim"
         self.width = self.fixed or (min(natural, self.style.limit + max(self.indents)) if trims else natural)
-        yields = not (self.fixed or self.is_numeric or self.style.fit == "keep")
-        self.yields = yields
-        self.least = min(self.width, _NARROWEST + max(self.indents)) if yields else self.width
+        self.yields = not (self.fixed or self.is_numeric or self.style.fit == "keep")
+        self.least = min(self.width, _NARROWEST + max(self.indents) // 2) if self.yields else self.width
 
     def fitted(self) -> list[list[str]]:
         """The lines of each cell."""
-        dull = with_dull_starts(self.texts[1:]) if self.style.fit == "trim" else set()
-        cells = []
-        for indent, text in zip(self.indents, self.texts, strict=True):
-            indent = min(indent, self.width // 2) if indent + cell_len(text) > self.width else indent
-            room = self.width - indent
-            if cell_len(text) <= room:
-                lines = [text]
-            elif self.style.fit == "wrap":
-                # textwrap counts characters, and some take two cells.
-                lines = textwrap.wrap(text, max(room // (1 + (cell_len(text) > len(text))), 1), break_on_hyphens=False)
-            else:
-                lines = [trimmed(text, room, at_start=text in dull)]
-            cells.append([self._padded(" " * indent + line) for line in lines or [""]])
-        return cells
+        pairs = zip(self.indents, self.texts, strict=True)
+        indents = [min(indent, max(self.width - cell_len(text), self.width // 2)) for indent, text in pairs]
+        rooms = [self.width - indent for indent in indents]
+        cells = map(_wrapped, self.texts, rooms) if self.style.fit == "wrap" else zip(trimmed(self.texts, rooms))
+        return [[self._padded(" " * n + line) for line in lines] for n, lines in zip(indents, cells, strict=True)]
 
     def _padded(self, text: str) -> str:
         padding = " " * (self.width - cell_len(text))
         return padding + text if self.is_numeric else text + padding
+
+
+def _wrapped(text: str, width: int) -> list[str]:
+    return [text] if cell_len(text) <= width else [line.plain.rstrip() for line in Text(text).wrap(Console(), width)]
 
 
 def _fit(shown: list[_Cells], width: int, may_drop: bool) -> None:

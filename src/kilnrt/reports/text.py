@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-import itertools
-from collections.abc import Iterable, Sequence
+from collections import Counter
+from collections.abc import Sequence
 from typing import Any
 
 from rich.cells import cell_len, set_cell_size
+
+_PROBES = (4, 8, 16, 32)
 
 
 def printable(text: Any) -> str:
@@ -15,39 +17,30 @@ def printable(text: Any) -> str:
     return text if text.isprintable() else "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
 
 
-def shared_length(*sequences: Sequence[Any]) -> int:
-    """How far they agree from the start."""
-    differing = (index for index, items in enumerate(zip(*sequences, strict=False)) if len(set(items)) > 1)
-    return next(differing, min(map(len, sequences)))
+def trimmed(names: Sequence[str], widths: Sequence[int]) -> list[str]:
+    """Each loses the end that more of the others have too, unless it would then look like another."""
+    distinct = set(names)
+    starts = Counter(name[:length] for name in distinct for length in _PROBES if length < len(name))
+    ends = Counter(name[-length:] for name in distinct for length in _PROBES if length < len(name))
+
+    def choices(name: str, width: int) -> list[str]:
+        if cell_len(name) <= width:
+            return [name, name]
+        front, back = (set_cell_size(text, width - 1) for text in (name, name[::-1]))
+        starts_dully = sum(starts[name[:n]] - ends[name[-n:]] for n in _PROBES if n < len(name)) > 0
+        return [f"{front}…", f"…{back[::-1]}"][:: -1 if starts_dully else 1]
+
+    options = {pair: choices(*pair) for pair in zip(names, widths, strict=True)}
+    uses = Counter(text for pair in options.values() for text in set(pair))
+    return [min(options[pair], key=uses.__getitem__) for pair in zip(names, widths, strict=True)]
 
 
-def with_dull_starts(names: Iterable[str]) -> set[str]:
-    """The names whose start says less than their end, because more of it is also another name's."""
-
-    def shared(texts: list[str]) -> dict[str, int]:
-        lengths = dict.fromkeys(texts, 0)
-        for pair in itertools.pairwise(sorted(texts)):
-            length = shared_length(*pair)
-            lengths.update({text: max(lengths[text], length) for text in pair})
-        return lengths
-
-    distinct = list(set(names))
-    starts, ends = shared(distinct), shared([name[::-1] for name in distinct])
-    return {name for name in distinct if starts[name] > ends[name[::-1]]}
-
-
-def trimmed(text: str, width: int, at_start: bool = False) -> str:
-    if cell_len(text) <= width:
-        return text
-    kept = set_cell_size(text[::-1] if at_start else text, max(width - 1, 0))
-    return f"…{kept[::-1]}" if at_start else f"{kept}…"
-
-
-def with_prefix(number: float) -> str:
-    """Three digits, as in 1.50G."""
+def with_prefix(number: float, unit: str = "") -> str:
+    """Three digits, as in "1.50G" or "1.50 GB"."""
     scale = next((power for power in range(5) if number < 999.5 * 1000**power), 5)
     number /= 1000**scale
-    return f"{number:.{(number < 99.95) + (number < 9.995) if scale else 0}f}{' kMGTP'[scale]}".strip()
+    decimals = (number < 99.95) + (number < 9.995) if scale else 0
+    return f"{number:.{decimals}f}{' ' * bool(unit)}{' kMGTP'[scale].strip()}{unit}"
 
 
 def percent(share: float) -> str:

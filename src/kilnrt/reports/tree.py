@@ -70,6 +70,13 @@ def parent_path(path: str) -> str:
     return path.rpartition("/" if "/" in path else ".")[0]
 
 
+def common_path(paths: Iterable[str]) -> str:
+    """The innermost module that holds them all."""
+    return next(
+        (level[0] for level in reversed(list(zip(*map(lineage, paths), strict=False))) if len(set(level)) == 1), ""
+    )
+
+
 def lineage(path: str) -> list[str]:
     """From the model itself, whose path is empty, down to `path`."""
     return [*lineage(parent_path(path)), path] if path else [""]
