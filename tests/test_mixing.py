@@ -7,6 +7,7 @@ from support import Function, assert_close, backends_of, mlp, relative_error, sh
 import kilnrt
 from kilnrt.backends.base import Target
 from kilnrt.backends.fused import FusedBackend
+from kilnrt.backends.fused.support import LIBRARY_WINS
 from kilnrt.backends.pytorch import TorchBackend
 from kilnrt.compiled.compiling import prepare
 from kilnrt.core.events import Events
@@ -37,6 +38,12 @@ def test_each_back_end_takes_what_the_one_before_left():
 def test_a_lone_op_is_not_worth_an_engine():
     _, graph = graph_of(lambda first, second, x: second(first(x).atan()))
     assert [r.backend for r in split(graph, "fused+tensorrt", Options()).regions] == ["fused", "eager", "fused"]
+
+
+def test_an_op_that_a_library_runs_faster_goes_to_pytorch():
+    _, graph = graph_of(lambda first, second, x: second(first(x).tanh()).tanh())
+    graph.calls(torch.ops.aten.linear.default)[2].meta[LIBRARY_WINS] = True
+    assert [r.backend for r in split(graph, "fused+eager", Options()).regions] == ["fused", "eager", "fused"]
 
 
 def test_a_mixed_plan_builds_no_fused_region_again(monkeypatch):

@@ -5,7 +5,7 @@ import sys
 
 import typer
 
-from kilnrt.cli import bench, build, compare, doctor, explain, inspect, run
+from kilnrt.cli import bench, build, compare, doctor, explain, inspect, profile, run
 from kilnrt.core.errors import KilnError
 from kilnrt.reports.table import printable
 
@@ -18,7 +18,16 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for _command in (build.build, run.run, bench.bench, inspect.inspect, explain.explain, compare.compare, doctor.doctor):
+for _command in (
+    build.build,
+    run.run,
+    bench.bench,
+    profile.profile,
+    inspect.inspect,
+    explain.explain,
+    compare.compare,
+    doctor.doctor,
+):
     app.command()(_command)
 
 

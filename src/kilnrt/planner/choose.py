@@ -119,10 +119,9 @@ class Planner:
         elif self._onnx_file is None:
             backends = tuple(name for name in backends if name != "parser")
         for name in backends:
-            fused = self._candidates.get("fused")
-            mixes = fused and fused.works and fused.plan and mixing.has_leftovers(fused.plan)
             yield name
-            if mixes and f"fused+{name}" in mixing.WORTHWHILE:
+            fused = self._candidates.get("fused")
+            if fused and fused.works and fused.plan and mixing.can_help(name, fused.plan):
                 yield f"fused+{name}"
 
     def _working(self) -> list[_Candidate]:
@@ -165,12 +164,12 @@ class Planner:
         name, options = candidate.row.name, self._options
         if name == "parser" and (path := self._onnx_file):
             return self._build(candidate, None, partial(parsed_plan, path, self._graph))
-        fused = self._candidates["fused"].partition if name in mixing.WORTHWHILE else None
+        fused = self._candidates["fused"].partition if "+" in name else None
         # From the fused plan's own graph, a mixed plan gets the same fused regions, which are built already.
         parts = split(fused.graph if fused else self._graph if name == "eager" else self._measured, name, options)
         self._report.refusals += parts.refusals if name in ("tensorrt", "fused") else []
         count = sum(region.backend == name.split("+")[-1] for region in parts.regions)
-        if fused and (not count or (count > mixing.MAX_REGIONS and options.time_budget is None)):
+        if name in mixing.WORTHWHILE and (not count or (count > mixing.MAX_REGIONS and options.time_budget is None)):
             many = f"it needs {count} more builds; a time_budget overrides this"
             candidate.row.outcome, candidate.row.reason = "skipped", many if count else "it is the fused plan again"
         elif not count and name != "eager" and len(options.backends) > 1:

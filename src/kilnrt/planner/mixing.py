@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from kilnrt.backends.base import Target
+from kilnrt.backends.fused.libraries import has_library_ops
 from kilnrt.core.signature import Sizes
 from kilnrt.planner.plan import Plan, executor_for
 from kilnrt.runtime.executor import Executor
@@ -17,9 +18,13 @@ WORTHWHILE = {"fused+tensorrt": 0.05, "fused+inductor": 0.25}
 MAX_REGIONS = 32
 
 
-def has_leftovers(plan: Plan) -> bool:
-    """Whether eager PyTorch runs a part that another back end could be given."""
-    return any(region.backend == "eager" and region.capturable and region.nodes for region in plan.partition.regions)
+def can_help(backend: str, fused: Plan) -> bool:
+    """A compiler can take what eager PyTorch runs, and PyTorch the ops in which tuning found its libraries faster."""
+    parts = fused.partition
+    if backend == "eager":
+        return has_library_ops(parts.graph)
+    leftovers = (region for region in parts.regions if region.backend == "eager" and region.capturable)
+    return f"fused+{backend}" in WORTHWHILE and any(region.nodes for region in leftovers)
 
 
 def without_leftovers(plan: Plan, target: Target) -> Executor:

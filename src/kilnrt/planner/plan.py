@@ -49,7 +49,7 @@ def backend_named(name: str, options: Options) -> Backend:
 
 def backends_in(plan: str, options: Options) -> dict[str, Backend]:
     """A plan is named after its back ends, as in "tensorrt" or "fused+tensorrt"."""
-    return {name: backend_named(name, options) for name in plan.split("+")}
+    return {name: backend_named(name, options) for name in plan.removesuffix("+eager").split("+")}
 
 
 def split(graph: Graph, plan: str, options: Options) -> Partition:
