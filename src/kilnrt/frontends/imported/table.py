@@ -46,11 +46,13 @@ class Slot:
 
     @property
     def takes_numbers(self) -> bool:
-        return self.kind in _NUMBERS
+        return self.kind in _NUMBERS or self.kind == "Known"
 
     def convert(self, value: Any, tensor: Callable[[Any], torch.Tensor]) -> Any:
         if value is None or value is self.default:
             return None if self.default is _Parameter.empty else self.default
+        if self.kind == "Known":
+            return Known(as_numbers(value), tuple(value.shape), value.dtype)
         if self.takes_numbers:
             if isinstance(value, str):
                 return value

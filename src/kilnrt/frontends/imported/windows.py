@@ -111,7 +111,7 @@ def max_pool(
     op = _ranked("max_pool{}d", x)
     if _is_even(begins, ends, kernel):
         return op(x, list(kernel), list(strides), list(begins), dilations, ceil_mode, indices)
-    ends = _covering(x, kernel, strides, begins, ends, dilations) if ceil_mode else ends
+    ends = covering(x, kernel, strides, begins, ends, dilations) if ceil_mode else ends
     padded = pad(x, begins, ends, value=-math.inf)
     pooled = op(padded, list(kernel), list(strides), 0, dilations, False, indices)
     if not indices:
@@ -134,10 +134,10 @@ def average_pool(
     fits = x.ndim < 5 or all(is_certain(size >= k) for size, k in zip(x.shape[2:], kernel, strict=True))
     if _is_even(begins, ends, kernel) and set(dilations) == {1} and fits:
         return _ranked("avg_pool{}d", x)(x, list(kernel), list(strides), list(begins), ceil_mode, count_padding)
-    covering = _covering(x, kernel, strides, begins, ends, dilations) if ceil_mode else ends
+    reach = covering(x, kernel, strides, begins, ends, dilations) if ceil_mode else ends
     counted = pad(x.new_ones(1, 1, *x.shape[2:]), begins, ends, value=int(count_padding))
-    counted = pad(counted, [0] * len(ends), [more - end for more, end in zip(covering, ends, strict=True)])
-    sums = window_sums(pad(x, begins, covering), kernel, strides, dilations)
+    counted = pad(counted, [0] * len(ends), [more - end for more, end in zip(reach, ends, strict=True)])
+    sums = window_sums(pad(x, begins, reach), kernel, strides, dilations)
     return sums / window_sums(counted, kernel, strides, dilations)
 
 
@@ -148,7 +148,7 @@ def window_sums(x: Tensor, kernel: Ints, strides: Ints, dilations: Ints) -> Tens
     return _ranked("conv{}d", x)(x, ones, None, list(strides), 0, list(dilations), x.shape[1])
 
 
-def _covering(x: Tensor, kernel: Ints, strides: Ints, begins: Ints, ends: Ints, dilations: Ints) -> list[Any]:
+def covering(x: Tensor, kernel: Ints, strides: Ints, begins: Ints, ends: Ints, dilations: Ints) -> list[Any]:
     """The end padding that lets a last, partial window in. None may start beyond the input."""
     found = []
     for size, k, s, begin, end, d in zip(x.shape[2:], kernel, strides, begins, ends, dilations, strict=True):
