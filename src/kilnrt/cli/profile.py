@@ -23,7 +23,8 @@ View = StrEnum("View", list(VIEWS))  # type: ignore[misc]
 
 
 def profile(
-    model: common.Runnable,
+    model: common.Runnable = None,
+    onnx: common.Onnx = None,
     shapes: common.Shapes = None,
     precision: common.Precision = None,
     device: common.DeviceName = None,
@@ -43,6 +44,7 @@ def profile(
     json: common.Json = False,
 ) -> None:
     """Show where the time goes, by the model's own layers."""
+    model = common.the_model(model, onnx)
     if uncompiled and (compare or precision):
         raise KilnError("--uncompiled goes with neither --compare nor --precision.")
     if nvtx and (compare or output):

@@ -138,14 +138,15 @@ def _described(key: _Key, watched: _Call, modules: dict[str, Row]) -> Row:
     if (op := watched.ops.get(key)) is None or op.arguments is None:
         return row
     given = msgspec.json.decode(op.arguments, type=_Arguments)
-    texts = []
+    works, texts = _works(op), []
+    precision = works[0].precision if works else ""  # The trace gives no type for a list of tensors.
     for dtype, shape in zip(given.types, given.shapes, strict=False):
         if dtype == "TensorList":
-            texts += [tensor_text("", item) for item in shape if isinstance(item, list)]
+            texts += [tensor_text(precision, item) for item in shape if isinstance(item, list)]
         elif dtype not in _NOT_TENSORS:
             texts.append(tensor_text(_TYPES.get(dtype, dtype), shape))
     row.shapes = ", ".join(texts)
-    if works := _works(op):
+    if works:
         main = max(works, key=lambda work: (work.flops, work.bytes))
         row.flops, row.bytes = sum(work.flops for work in works), sum(work.bytes for work in works)
         row.stack, row.precision = main.stack, main.precision
