@@ -77,7 +77,7 @@ def test_doctor(kilnrt):
     ("arguments", "message"),
     [
         ("build absent.pt2", "There is no file absent.pt2"),
-        ("build text.onnx", "is not a .pt2 file"),
+        ("build text.onnx", "Git LFS"),
         ("build text.pt2", "is damaged"),
         ("build nowhere:model --shapes 1x2", "No module named 'nowhere'"),
         ("build support:mlp", "Give example inputs or their shapes"),

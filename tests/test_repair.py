@@ -46,7 +46,7 @@ def register(monkeypatch, op, convert):
 
 
 def int8_convolution(net, x, weight, bias, stride, padding, *_):
-    """TensorRT for RTX 1.6 does not build this for Hopper."""
+    """TensorRT for RTX 1.6 does not build this."""
     scale = net.constant(1 / 32, x.dtype)
 
     def rounded(tensor):
@@ -188,12 +188,12 @@ def test_a_bad_converter_among_100_layers(monkeypatch, convert):
     assert sum(isinstance(event, PhaseStarted) and event.name == "build engine" for event in events) <= 12
 
 
-@pytest.mark.gpu
-def test_an_int8_convolution_is_repaired(monkeypatch):
-    """Where it builds, its rounding is beyond the tolerance, so it is at fault on every GPU."""
+def test_an_int8_convolution_is_repaired(monkeypatch, device):
+    """Where it builds, its rounding is beyond the tolerance, so it is at fault with any TensorRT."""
     register(monkeypatch, aten.convolution.default, int8_convolution)
+    install(monkeypatch, inductor=BuiltByTensorRT())
     layers = mlp(32), nn.Conv2d(32, 32, 3, padding=1), mlp(32)
-    model, x = nn.Sequential(*layers).cuda().eval(), torch.randn(1, 32, 32, 32).cuda()
-    fast = kilnrt.compile(model, (x,), backends="tensorrt")
+    model, x = nn.Sequential(*layers).to(device).eval(), torch.randn(1, 32, 32, 32, device=device)
+    fast = kilnrt.compile(model, (x,), device=device, backends="inductor" if device == "cpu" else "tensorrt")
     assert relative_error(fast(x), model(x)) < 3e-3
     assert moved_ops(fast.report) == [{"aten.convolution.default": 1}]

@@ -11,6 +11,7 @@ from functools import partial
 from torch.fx import Node
 
 from kilnrt.backends.base import Backend
+from kilnrt.backends.fused.support import LIBRARY_WINS
 from kilnrt.core.errors import BuildError
 from kilnrt.core.options import Options
 from kilnrt.ir.bodies import CONTROL_FLOW
@@ -61,7 +62,7 @@ def partition(source: Graph, backends: Mapping[str, Backend], options: Options) 
         pinned, so_far = offers.pinned[name], list(backends)[:count]
         if not pinned.names:
             backend.prepare(graph)
-        decompose_refused(graph, partial(offers.all_refuse, so_far, graph), pinned)
+        decompose_refused(graph, partial(offers.all_refuse, so_far, graph), partial(_stays_whole, pinned))
     return arrange(graph, backends, options)
 
 
@@ -120,6 +121,11 @@ class _Offers:
 
     def all_refuse(self, names: list[str], graph: Graph, node: Node) -> bool:
         return all(self.refusal(name, graph, node) for name in names)
+
+
+def _stays_whole(pinned: Selector, node: Node) -> bool:
+    """The pieces of a product that is left to a library would be that product again."""
+    return pinned(node) or bool(node.meta.get(LIBRARY_WINS))
 
 
 def _needs(graph: Graph, node: Node) -> set[Node]:
