@@ -121,8 +121,9 @@ def test_the_summary_merges_only_repeats():
     model = nn.Sequential(mlp(), mlp(), mlp(), nn.Sequential(nn.Linear(16, 4)))
     profile = kilnrt.profile(model, (torch.randn(2, 16),))
     summary = profile.view("summary")
-    assert [(row.name, row.calls) for row in summary if row.depth == 1] == [("*", 3), ("3", 1)]
-    assert [(row.module, row.calls) for row in summary if row.type == "Linear"] == [("*.0", 3), ("*.2", 3), ("3.0", 1)]
+    assert [(row.name, row.calls) for row in summary if row.depth == 1] == [("{0..2}", 3), ("3", 1)]
+    linear = {row.module: row.calls for row in summary if row.type == "Linear"}
+    assert linear == {"{0..2}.0": 3, "{0..2}.2": 3, "3.0": 1}
     assert sum(row.time_us for row in summary if row.depth == 1) == pytest.approx(
         sum(row.time_us for row in profile.rows if row.depth == 1)
     )

@@ -9,6 +9,8 @@ import msgspec
 from torch import nn
 
 from kilnrt.core.device import Device
+from kilnrt.frontends.exported import ExportedModule
+from kilnrt.frontends.imported.module import ImportedModule
 from kilnrt.frontends.source import Source
 from kilnrt.ir.nodes import dtype_name
 from kilnrt.profiler.assembly import assemble, medians, repeats_for, tensor_text
@@ -90,7 +92,10 @@ def profile_source(source: Source, device: Device) -> Profile:
             for row in modules.values():
                 row.time_us *= idle / python
         overheads = [Branch(Row("(waiting for the host)", "overhead", time_us=idle))] * on_gpu
-        name = f"{type(subject.module).__name__}, not compiled"
+        if isinstance(subject.module, ExportedModule | ImportedModule):  # Its Python is kilnrt's own.
+            modules[""], python = Row("", "module"), modules[""].time_us
+            overheads += [Branch(Row("(interpreting the graph)", "overhead", time_us=python))] * (not on_gpu)
+        name = f"{source.path.name if source.path else type(subject.module).__name__}, not compiled"
         return assemble(name, device, latency, modules, ops, [], overheads, _timeline(typical, watched))
 
 

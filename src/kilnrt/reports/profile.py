@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import msgspec
@@ -70,7 +70,8 @@ class Profile:
 
     def table(self, view: str = "summary", **options: Any) -> str:
         """The options are `columns`, `sort`, `match`, `depth`, `top`, `widths` and `width`."""
-        return tabulate(self.view(view), **options)
+        rows = (replace(row, origins=()) if row.origins == (row.module,) else row for row in self.view(view))
+        return tabulate(rows, **options)
 
     def compare(self, after: Profile) -> Comparison:
         """This profile of a model beside that of the compiled model, by module."""

@@ -11,12 +11,20 @@ from kilnrt.reports import tree
 from kilnrt.reports.table import column
 from kilnrt.reports.text import percent, with_prefix
 
-_NUMBER = re.compile(r"\d+")
+_NUMBER = re.compile(r"[0-9]{1,18}")
 microseconds = "{:.1f}".format
 
 
 def _amount(number: float) -> str:
     return with_prefix(number) if number else ""
+
+
+def _factored(paths: tuple[str, ...]) -> str:
+    """Written a.(b, c) for a.b and a.c."""
+    start = tree.common_path(map(tree.parent_path, paths)) if len(paths) > 1 else ""
+    if not start or start.count("{") > start.count("}"):
+        return ", ".join(paths)
+    return f"{paths[0][: len(start) + 1]}({', '.join(path[len(start) + 1 :] for path in paths)})"
 
 
 @dataclass(slots=True)
@@ -33,18 +41,18 @@ class Row:
     depth: int = 0
     module: str = column(default="", fit="trim", hidden=True)
     type: str = column(default="", fit="trim", limit=24, spare=7)
-    calls: int = column(default=1, spare=3)
+    calls: int = column(default=1, spare=4)
     time_us: float = column("µs", 0.0, show=microseconds)
     share: float = column(default=0.0, show=percent)
-    cpu_us: float | None = column("CPU µs", None, show=microseconds, spare=3)
-    flops: int = column("FLOPs", 0, show=_amount, spare=2)
+    cpu_us: float | None = column("CPU µs", None, show=microseconds, spare=2)
+    flops: int = column("FLOPs", 0, show=_amount, spare=3)
     bytes: int = column(default=0, show=_amount, spare=4)
     least_us: float = column("least µs", 0.0, show=microseconds, hidden=True)
     of_limit: float | None = column(default=None, show=percent, spare=1)
     bound: str = column(default="", spare=9)
     backend: str = column("back end", "", spare=6)
     precision: str = column(default="", spare=5)
-    origins: tuple[str, ...] = column(default=(), fit="trim", limit=120, spare=8)
+    origins: tuple[str, ...] = column(default=(), show=_factored, fit="wrap", spare=2)
     shapes: str = column(default="", fit="trim", limit=80, spare=10)
     stack: tuple[str, ...] = column(default=(), fit="wrap", hidden=True)
     layer: str = column(default="", fit="trim", hidden=True)
@@ -64,7 +72,7 @@ def added(first: Row, rows: Sequence[Row], **changes: Any) -> Row:
         bytes=sum(row.bytes for row in rows),
         least_us=least,
         of_limit=least / time if least and time else None,
-        bound=limited.pop() if len(limited) == 1 else "",
+        bound="both" if len(limited) > 1 else "".join(limited),
         backend=_joined(row.backend for row in rows),
         precision=_joined(row.precision for row in rows if "float" in row.precision),
         **changes,
@@ -80,12 +88,19 @@ def masked(name: str) -> str:
 
 
 def common_name(names: Iterable[str]) -> str:
-    """Of names that differ only in their numbers. Those that differ become stars."""
+    """Of names that differ only in their numbers, such as layer.{0..11} or conv{1,3}."""
     first, *others = dict.fromkeys(names)
-    if not others:
-        return first
-    numbers = iter(zip(*map(_NUMBER.findall, (first, *others)), strict=False))
-    return _NUMBER.sub(lambda found: found[0] if len(set(next(numbers, ()))) == 1 else "*", first)
+    places = zip(*map(_NUMBER.findall, (first, *others)), strict=False)
+
+    def spread(found: re.Match[str]) -> str:
+        numbers = sorted(set(next(places, [found[0]])), key=lambda digits: (len(digits), digits))
+        if len(numbers) == 1:
+            return found[0]
+        if len(numbers) > 2 and int(numbers[-1]) - int(numbers[0]) == len(numbers) - 1:
+            return f"{{{numbers[0]}..{numbers[-1]}}}"
+        return f"{{{','.join(numbers[:3])}{',…' * (len(numbers) > 3)}}}"
+
+    return _NUMBER.sub(spread, first) if others else first
 
 
 def likeness(row: Any) -> Hashable:

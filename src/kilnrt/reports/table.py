@@ -19,7 +19,7 @@ from kilnrt.reports.text import printable as printable
 from kilnrt.reports.text import trimmed
 
 _GAP = "  "
-_NARROWEST = 28  # Rather than trim names further, the table gives up a column.
+_NARROWEST = {"trim": 28, "wrap": 20}  # Rather than go below these, a table gives up a column.
 _ROOMY = 100
 
 
@@ -146,7 +146,7 @@ class _Cells:
         trims = self.style.fit == "trim"
         self.width = self.fixed or (min(natural, self.style.limit + max(self.indents)) if trims else natural)
         self.yields = not (self.fixed or self.is_numeric or self.style.fit == "keep")
-        self.least = min(self.width, _NARROWEST + max(self.indents) // 2) if self.yields else self.width
+        self.least = min(self.width, _NARROWEST[self.style.fit] + max(self.indents) // 2) if self.yields else self.width
 
     def fitted(self) -> list[list[str]]:
         """The lines of each cell."""
@@ -166,14 +166,14 @@ def _wrapped(text: str, width: int) -> list[str]:
 
 
 def _fit(shown: list[_Cells], width: int, may_drop: bool) -> None:
-    """Drops spare columns until the rest could fit, and then narrows the widest."""
-
-    def room() -> int:
-        return width - len(_GAP) * len(shown)
-
-    while may_drop and sum(c.least for c in shown) > room() and any(c.style.spare for c in shown[1:]):
-        shown.remove(max(shown[1:], key=lambda cells: cells.style.spare))
+    """Keeps the spare columns that there is room for, and then narrows the widest."""
+    kept = [cells for cells in shown if cells is shown[0] or not (may_drop and cells.style.spare)]
+    for cells in sorted((cells for cells in shown if cells not in kept), key=lambda cells: cells.style.spare):
+        if sum(c.least + len(_GAP) for c in (*kept, cells)) <= width:
+            kept.append(cells)
+    shown[:] = [cells for cells in shown if cells in kept]
+    room = width - len(_GAP) * len(shown)
     for cells in shown:
         cells.width = min(cells.width, width) if cells.yields else cells.width
-    while sum(c.width for c in shown) > room() and (yielding := [c for c in shown if c.yields and c.width > 4]):
+    while sum(c.width for c in shown) > room and (yielding := [c for c in shown if c.yields and c.width > 4]):
         max(yielding, key=lambda cells: (cells.width > cells.least, cells.width - max(cells.indents))).width -= 1
