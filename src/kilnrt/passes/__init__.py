@@ -9,9 +9,9 @@ from kilnrt.ir.graph import Graph
 from kilnrt.ir.nodes import aten
 from kilnrt.ir.verifier import result_types, verify
 from kilnrt.passes.activations import raise_activations
+from kilnrt.passes.affine import absorb_affine
 from kilnrt.passes.attention import simplify_attention
 from kilnrt.passes.batch_norm import fold_batch_norms
-from kilnrt.passes.biases import absorb_biases
 from kilnrt.passes.canonical import canonicalize
 from kilnrt.passes.constants import fold_constants
 from kilnrt.passes.duplicates import merge_duplicates
@@ -34,7 +34,7 @@ def optimize(graph: Graph, precision: torch.dtype | None, fp32_ops: Selector, pi
         "raise_attention": partial(raise_attention, keep=keep),
         "simplify_attention": simplify_attention,
         "products_with_folded_weights": lambda graph: canonicalize(graph, graph.calls(aten.matmul.default)),
-        "absorb_biases": partial(absorb_biases, keep=keep),
+        "absorb_affine": partial(absorb_affine, keep=keep),
         "fold_reshaped_weights": fold_constants,
         "fold_batch_norms": partial(fold_batch_norms, keep=keep),
         "merge_projections": partial(merge_projections, keep=keep),
