@@ -89,7 +89,7 @@ def capture(source: Source) -> Graph:
     """Also fills in `source.state`."""
     results: list[tuple[Structure, list[str]]] = []
     try:
-        with _quiet(), torch.no_grad():
+        with _quiet(), torch.no_grad(), torch_private.whole_rnns():
             program = _export(source, results)
     except KilnError:
         raise
@@ -115,7 +115,8 @@ def _export(source: Source, results: list[tuple[Structure, list[str]]]) -> torch
         {axis: torch.export.Dim.AUTO for axis, size in enumerate(spec.shape) if isinstance(size, str)}
         for spec in _traced_specs(signature)
     ]
-    program = torch.export.export(_Flat(source, results), (tensors,), dynamic_shapes=(dynamic,), strict=False)
+    shapes = (dynamic,) if tensors else None
+    program = torch.export.export(_Flat(source, results), (tensors,), dynamic_shapes=shapes, strict=False)
     for node in program.graph.nodes:
         _refuse_training(node)
     # Functionalising traces the model a second time, so it is skipped where it would change nothing.

@@ -189,6 +189,8 @@ def _module(model: Any) -> Any:
         return model
     if isinstance(model, torch.export.ExportedProgram):
         return from_program(model)
+    if isinstance(model, tuple | list) and len(model) == 2 and all(isinstance(p, str | os.PathLike) for p in model):
+        return _front_end("paddle").read(*(Path(path).expanduser() for path in model))
     if type(model).__name__ == "ModelProto":
         return _front_end("onnx").from_proto(model)
     if not isinstance(model, str | os.PathLike):

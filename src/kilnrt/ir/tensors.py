@@ -26,7 +26,7 @@ def to_tensor(array: Any, name: str) -> torch.Tensor:
         shareable = array.flags.writeable and array.dtype.isnative and min(array.strides, default=0) >= 0
         array = array if shareable else array.astype(array.dtype.newbyteorder("="), order="C")
     try:
-        return torch.from_dlpack(array)
+        return torch.from_dlpack(array.detach() if hasattr(array, "detach") else array)
     except (BufferError, RuntimeError, TypeError) as error:
         raise InputError(f"The input {name!r} cannot be read as a tensor: {error}") from error
 

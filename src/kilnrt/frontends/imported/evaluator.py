@@ -96,7 +96,7 @@ class Evaluator:
 
     def _call(self, call: Call) -> Any:
         on_host = _on_host(call)
-        tensors = [value for slot, value in call.given if slot.kind in ("Tensor", "Operand")]
+        tensors = [value for slot, value in call.given if slot.kind in ("Tensor", "Operand", "Scalar")]
         if on_host is not None and all(getattr(item, "traced", None) is None for item in leaves(tensors)):
             return on_host
         args, keywords = call.converted(self.tensor, scalars=True)

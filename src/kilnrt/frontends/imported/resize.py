@@ -49,12 +49,17 @@ def resize(
     how = _Sampling(mode, coordinates, rounding, cubic, exclude_outside, antialias, outside)
     crops = coordinates == "tf_crop_and_resize"
     given = list(scales or [None] * x.ndim)
-    # A whole scale says nothing that the sizes do not.
-    given = [None if isinstance(scale, int | float) and scale == int(scale) else scale for scale in given]
+    # A scale that gives a whole size says nothing that the size does not.
+    given = [None if _is_exact(*axis) else axis[0] for axis in zip(given, x.shape, sizes, strict=True)]
     changed = [a for a in range(x.ndim) if crops or given[a] is not None or not is_certain(sizes[a] == x.shape[a])]
     if not changed:
         return x
-    is_plain = changed[0] >= 2 and x.ndim in _LINEAR and x.is_floating_point() and all(s is None for s in given)
+    is_plain = (
+        changed[0] >= 2
+        and x.ndim in _LINEAR
+        and x.is_floating_point()
+        and (coordinates == "align_corners" or given == [None] * x.ndim)
+    )
     if is_plain and (settings := _in_torch(how, x, sizes)) is not None:
         return F.interpolate(x, list(sizes[2:]), **settings)
     dtype = x.dtype
@@ -68,6 +73,12 @@ def resize(
     for mask in inside if crops else []:
         x = torch.where(mask, x, outside)
     return x if x.dtype == dtype else x.round().clamp(torch.iinfo(dtype).min, torch.iinfo(dtype).max).to(dtype)
+
+
+def _is_exact(scale: Any, old: Any, new: Any) -> bool:
+    if not isinstance(scale, int | float):
+        return False
+    return scale == int(scale) or (isinstance(old, int) and isinstance(new, int) and scale * old == new)
 
 
 def _in_torch(how: _Sampling, x: Tensor, sizes: Sequence[Any]) -> dict[str, Any] | None:
@@ -95,8 +106,7 @@ def _places(coordinates: str, old: Any, new: Any, scale: Any, region: tuple[floa
     def shrunk(places: Tensor) -> Tensor:
         return places * old / new if scale is None else places / scale
 
-    exact = new if scale is None else scale * old
-    spread = index / torch.sym_max(exact - 1, 1e-9) if isinstance(exact, float) else index / torch.sym_max(exact - 1, 1)
+    exact, gaps = new if scale is None else scale * old, torch.sym_max(new - 1, 1)
     is_single = torch.full_like(index, new) == 1
     match coordinates:
         case "half_pixel":
@@ -110,10 +120,10 @@ def _places(coordinates: str, old: Any, new: Any, scale: Any, region: tuple[floa
         case "asymmetric":
             return shrunk(index)
         case "align_corners":
-            return index * (old - 1) / torch.sym_max(new - 1, 1) if scale is None else spread * (old - 1)
+            return index * (old - 1) / gaps
         case "tf_crop_and_resize":
             start, end = region
-            return torch.where(is_single, (start + end) / 2, start + spread * (end - start)) * (old - 1)
+            return torch.where(is_single, (start + end) / 2, start + index / gaps * (end - start)) * (old - 1)
     raise Unsupported(f"the coordinates {coordinates!r}")
 
 

@@ -14,7 +14,7 @@ from kilnrt.frontends.imported.table import Unsupported
 from kilnrt.torch_private import is_certain
 
 _ENDLESS = 2**31 - 1  # Files write "to the end" as the largest 32-bit or 64-bit integer.
-_REDUCTIONS = {"add": "sum", "mul": "prod", "max": "amax", "min": "amin"}
+_REDUCTIONS = {"add": "sum", "mul": "prod", "max": "amax", "min": "amin", "mean": "mean"}
 
 
 def strided_slice(

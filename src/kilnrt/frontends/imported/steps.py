@@ -16,6 +16,7 @@ import torch
 
 from kilnrt import torch_private
 from kilnrt.core.errors import BuildError, CaptureError, FileError, KilnError, summary
+from kilnrt.frontends.imported import detection  # noqa: F401 - A .kiln file may hold its ops too.
 from kilnrt.frontends.imported.evaluator import Evaluator
 from kilnrt.frontends.imported.graph import Block, Model, Node
 from kilnrt.frontends.imported.values import Known, NeedsHost, as_tensors, constant, in_traced_body, leaves

@@ -17,6 +17,8 @@ Number = Annotated[Any, "Number"]
 """A Python number that keeps its kind. Like an `int` or a `float`, it may be symbolic."""
 Operand = Annotated[Any, "Operand"]
 """A tensor that arrives as a Python number if it is a constant of one element beside a real tensor."""
+Scalar = Annotated[Any, "Scalar"]
+"""A tensor that arrives as a Python number if it is a constant of one element, whatever its type and rank."""
 Shaped = Annotated[Any, "Shaped"]
 """A tensor of which the function reads only `shape`, `ndim` and `dtype`."""
 
@@ -62,7 +64,9 @@ class Slot:
             return numbers if self.is_list else numbers[0]
         if self.kind == "Tensor" and self.is_list:
             return list(map(tensor, value if isinstance(value, list) else [value]))
-        is_operand = self.kind == "Operand" and isinstance(value, Known | torch.Tensor)
+        if self.kind == "Scalar" and _is_scalar(value):
+            return value.items[0]
+        is_operand = self.kind in ("Operand", "Scalar") and isinstance(value, Known | torch.Tensor)
         return tensor(value) if self.kind == "Tensor" or is_operand else value
 
 

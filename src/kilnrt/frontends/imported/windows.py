@@ -37,13 +37,24 @@ def pad(x: Tensor, begins: Ints, ends: Ints, mode: str = "constant", value: Any 
         return x
     amounts = [amount for pair in reversed(pairs) for amount in pair]
     if mode == "constant" and isinstance(value, Tensor):
-        return torch.where(F.pad(torch.ones_like(x, dtype=torch.bool), amounts), F.pad(x, amounts), value.reshape(()))
+        inside = pad(torch.ones_like(x, dtype=torch.bool), begins, ends)
+        return torch.where(inside, pad(x, begins, ends), value.reshape(()))
+    sizes = x.shape[x.ndim - len(pairs) :]
+    if mode == "constant" and any(
+        is_certain(-torch.sym_min(*pair) > size) for pair, size in zip(pairs, sizes, strict=True)
+    ):
+        grown = pad(x, *([max(amount, 0) for amount in side] for side in (begins, ends)), value=value)
+        return pad(grown, *([min(amount, 0) for amount in side] for side in (begins, ends)))
     if mode == "constant":
         return F.pad(x, amounts, value=value) if x.is_floating_point() else torch.constant_pad_nd(x, amounts, value)
     if mode not in ("reflect", "edge", "wrap"):
         raise Unsupported(f"the mode {mode!r}")
-    sizes = x.shape[x.ndim - len(pairs) :]
-    fits = mode == "edge" or all(is_certain(max(pair) < size) for pair, size in zip(pairs, sizes, strict=True))
+    if any(is_certain(amount < 0) for amount in amounts):  # What is cropped away is not copied either.
+        x = pad(x, *([torch.sym_min(amount, 0) for amount in side] for side in (begins, ends)))
+        return pad(x, *([torch.sym_max(amount, 0) for amount in side] for side in (begins, ends)), mode)
+    fits = mode == "edge" or all(
+        is_certain(torch.sym_max(*pair) < size) for pair, size in zip(pairs, sizes, strict=True)
+    )
     if mode != "wrap" and fits and x.is_floating_point() and 3 <= x.ndim <= 5 and len(pairs) <= x.ndim - 2:
         amounts += [0] * (2 * (x.ndim - 2) - len(amounts))
         return F.pad(x, amounts, mode="reflect" if mode == "reflect" else "replicate")

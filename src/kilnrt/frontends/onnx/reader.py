@@ -230,9 +230,11 @@ def _constant(attribute: AttributeProto) -> Any:
     given = onnx.helper.get_attribute_value(attribute)
     if isinstance(given, onnx.TensorProto | onnx.SparseTensorProto):
         return given
-    if "string" in attribute.name or not isinstance(given, int | float | list):
-        return onnx.TensorProto(data_type=onnx.TensorProto.STRING)
-    return onnx.numpy_helper.from_array(np.array(given, np.float32 if "float" in attribute.name else np.int64))
+    if attribute.type in (AttributeProto.FLOAT, AttributeProto.FLOATS):
+        return onnx.numpy_helper.from_array(np.array(given, np.float32))
+    if attribute.type in (AttributeProto.INT, AttributeProto.INTS):
+        return onnx.numpy_helper.from_array(np.array(given, np.int64))
+    return onnx.TensorProto(data_type=onnx.TensorProto.STRING)
 
 
 def _sorted(nodes: list[Node]) -> list[Node]:

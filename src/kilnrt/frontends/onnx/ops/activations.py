@@ -115,8 +115,16 @@ def _hardmax(x: Tensor, axis: int) -> Tensor:
     return (places == x.argmax(axis, keepdim=True)).to(x.dtype)
 
 
+def log_softmax(x: Tensor, axis: int) -> Tensor:
+    """PyTorch rounds the logarithm of a probability near 1 to 0. ONNX asks for its digits, which the others give."""
+    logs = (x if x.itemsize > 2 else x.float()).log_softmax(axis)
+    dominates = logs > -0.5
+    others = torch.where(dominates, 0, logs.exp()).sum(axis, keepdim=True)
+    return torch.where(dominates, (-others).log1p(), logs).to(x.dtype)
+
+
 op("Softmax")(_along_axis(torch.softmax))
-op("LogSoftmax")(_along_axis(torch.log_softmax))
+op("LogSoftmax")(_along_axis(log_softmax))
 op("Hardmax")(_along_axis(_hardmax))
 
 

@@ -41,7 +41,7 @@ def gemm(
     transA: int = 0,
     transB: int = 0,
 ) -> Tensor:
-    a, weight = a.t() if transA else a, b if transB else b.t()
+    a, weight = a.mT if transA and a.ndim > 1 else a, b if transB else b.t()
     c = c if beta else None
     is_bias = c is None or (beta == 1 and c.ndim == 1 and is_certain(c.shape[0] == weight.shape[0]))
     if alpha == 1 and is_bias and a.is_floating_point():

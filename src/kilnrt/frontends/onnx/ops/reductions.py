@@ -46,7 +46,7 @@ _REDUCTIONS: dict[str, Callable[..., Tensor]] = {
     "L1": lambda x, *how: x.abs().sum(*how),
     "L2": lambda x, *how: torch.linalg.vector_norm(_real(x), 2, *how),
     "LogSum": lambda x, *how: x.sum(*how).log(),
-    "LogSumExp": lambda x, *how: _real(x).logsumexp(*how),
+    "LogSumExp": lambda x, *how: (x.float() if x.dtype == torch.float16 else _real(x)).logsumexp(*how),
     "SumSquare": lambda x, *how: (x * x).sum(*how),
 }
 
