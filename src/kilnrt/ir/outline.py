@@ -29,7 +29,7 @@ def outline(region: Region) -> tuple[Op, ...]:
         return Op(node.name, "", "data", (), results(node))
 
     def computed(node: Node) -> Op:
-        places = tuple(dict.fromkeys(map(place_of, origins(node))))
+        places = tuple(dict.fromkeys(map(_place, origins(node))))
         reads = _names(node.all_input_nodes)
         return Op(node.name, op_name(node), kind_of(node.target), reads, results(node), places, _flops(graph, node))
 
@@ -37,9 +37,9 @@ def outline(region: Region) -> tuple[Op, ...]:
     return (*map(data, region.inputs), *body, Op("", "", "data", _names(region.outputs), ()))
 
 
-def place_of(origin: Origin) -> Place:
+def _place(origin: Origin) -> Place:
     line = f"{PurePath(origin.file).name}:{origin.line}" if origin.line else ""
-    return Place(origin.module, origin.module_type, line)
+    return Place(origin.module, origin.module_type, line, origin.op)
 
 
 def _names(items: Iterable[Any]) -> tuple[str, ...]:

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+import re
+from collections import Counter
+from collections.abc import Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import torch
@@ -16,6 +18,7 @@ from kilnrt.reports.tree import common_path
 from kilnrt.runtime.outline import Op, Result
 
 _CAST = "aten._to_copy.default"
+_PRODUCT = re.compile("conv|linear|mm|matmul|attention", re.IGNORECASE)
 
 
 class Outline:
@@ -49,15 +52,21 @@ class Outline:
         """The bytes of its results. One whose size depends on the data does not count."""
         return sum(math.prod(s or 0 for s in self.shape(r)) * getattr(torch, r.dtype).itemsize for r in op.results)
 
-    def traffic(self, ops: Sequence[Op]) -> int:
-        """The fewest bytes that computing `ops` together must read and write."""
+    def traffic(self, ops: Sequence[Op], repeated: Container[int] = ()) -> int:
+        """The fewest bytes that `ops` must read and write together. `repeated` has the ids of ops computed anew
+        by each part that needs them."""
         inside, read = {op.name for op in ops}, dict[str, int]()
         for op in ops:
             for source in (source for source in self.operands(op) if source.name not in inside):
                 whole = self._stored_size(source)
                 wanted = whole if op.kind == "compute" else self.size(op)
                 read[source.name] = min(read.get(source.name, 0) + wanted, whole)
-        return sum(read.values()) + sum(self.size(op) for op in ops if not inside.issuperset(self.users[op.name]))
+
+        def is_written(op: Op) -> bool:
+            users = self.users[op.name]
+            return inside.isdisjoint(users) if id(op) in repeated else not inside.issuperset(users)
+
+        return sum(read.values()) + sum(map(self.size, filter(is_written, ops)))
 
     def _stored_size(self, op: Op) -> int:
         """An expanded view is larger than what it shows."""
@@ -79,15 +88,22 @@ class Part:
     time_us: float = 0.0
 
     @property
-    def name(self) -> str:
+    def telling(self) -> list[Op]:
         """Its ops, without the views and casts if there are others."""
-        telling = [op for op in self.ops if _is_telling(op)] or self.ops
-        names = (op.op.removeprefix("aten.").rsplit(".", 1)[0].replace("_to_copy", "to") for op in telling)
+        return list(filter(_is_telling, self.ops)) or self.ops
+
+    @property
+    def origins(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(place.module or "(model)" for op in self.telling for place in op.places))
+
+    @property
+    def name(self) -> str:
+        names = (op.op.removeprefix("aten.").rsplit(".", 1)[0].replace("_to_copy", "to") for op in self.telling)
         short = (name.replace("scaled_dot_product_", "") for name in names)
         return "+".join(dict.fromkeys(short)) or self.layer or self.outline.backend
 
     def __str__(self) -> str:
-        return f"{self.name} {', '.join(_origins(self.ops))}".strip()
+        return f"{self.name} {', '.join(self.origins)}".strip()
 
 
 def rows_of(parts: Sequence[Part]) -> list[Row]:
@@ -95,10 +111,11 @@ def rows_of(parts: Sequence[Part]) -> list[Row]:
     owners = {
         id(op): part for part in sorted(parts, key=lambda p: (p.multiplies, p.time_us)) for op in part.ops if op.flops
     }
-    return [_row(part, [op for op in part.ops if owners.get(id(op), part) is part]) for part in parts]
+    repeated = {key for key, count in Counter(id(op) for part in parts for op in part.ops).items() if count > 1}
+    return [_row(part, [op for op in part.ops if owners.get(id(op), part) is part], repeated) for part in parts]
 
 
-def _row(part: Part, own: list[Op]) -> Row:
+def _row(part: Part, own: list[Op], repeated: set[int]) -> Row:
     outline = part.outline
     row = Row(part.name, "op", time_us=part.time_us, backend=outline.backend, layer=part.layer)
     if not part.ops:
@@ -109,14 +126,16 @@ def _row(part: Part, own: list[Op]) -> Row:
 
     main = max(own or part.ops, key=weight)
     tensors = [result for operand in outline.operands(main) for result in operand.results]
-    row.module = common_path(place.module for place in main.places)
-    row.origins = _origins(part.ops)
-    row.stack = tuple(dict.fromkeys(place.line for op in part.ops for place in op.places if place.line))
+    # A convolution with a norm folded into it counts for the convolution's module.
+    places = [place for place in main.places if main.flops and _PRODUCT.search(place.op)] or main.places
+    row.module = common_path(place.module for place in places)
+    row.origins = part.origins
+    row.stack = tuple(dict.fromkeys(place.line for op in part.telling for place in op.places if place.line))
     row.shapes = ", ".join(tensor_text(result.dtype, outline.shape(result)) for result in tensors)
     row.precision = precision_of([result.dtype for result in (*tensors, *main.results)])
     row.flops = sum(map(outline.flops, own))
     if part.kernels or main.kind != "view":
-        row.bytes = outline.traffic(own)
+        row.bytes = outline.traffic(own, repeated)
     if not own:
         row.name = f"({row.name}'s helper)"
     return row
@@ -124,7 +143,3 @@ def _row(part: Part, own: list[Op]) -> Row:
 
 def _is_telling(op: Op) -> bool:
     return op.kind != "view" and op.op != _CAST
-
-
-def _origins(ops: Iterable[Op]) -> tuple[str, ...]:
-    return tuple(dict.fromkeys(place.module or "(model)" for op in ops for place in op.places))

@@ -108,7 +108,7 @@ class Tracer(Marker):
             self.ranges = read(path.read_bytes(), self._labels)
 
 
-class _Event(msgspec.Struct):
+class _Event(msgspec.Struct, gc=False):
     cat: str = ""
     name: str = ""
     tid: int | str = 0

@@ -13,11 +13,12 @@ Kind = Literal["data", "view", "gather", "compute"]
 
 @dataclass(frozen=True)
 class Place:
-    """A source module, or a node of a model file. `line` is written "model.py:12"."""
+    """A source module, or a node of a model file. `line` is written "model.py:12", and `op` is the source's name."""
 
     module: str = ""
     module_type: str = ""
     line: str = ""
+    op: str = ""
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,46 @@
+"""From GPU kernels to source layers, as far as that can be checked with no GPU."""
+
+import pytest
+import torch
+import transformers
+
+from kilnrt.backends.fused.kernels.tiles import Gpu
+from kilnrt.backends.fused.lowering import Lowering
+from kilnrt.compiled.compiling import prepare
+from kilnrt.core.events import Events
+from kilnrt.core.options import Options
+from kilnrt.planner.plan import split
+from kilnrt.profiler.parts import Outline, rows_of
+from kilnrt.profiler.trace import Activity, own_times
+
+
+def test_overlapping_kernels_are_not_counted_twice():
+    spans = {"first": (0, 10), "starts early": (4, 15), "inside": (11, 12), "after a gap": (20, 21)}
+    times = own_times(Activity(name, *span, is_copy=False) for name, span in reversed(spans.items()))
+    assert {a.name: time for a, time in times.items()} == {
+        "first": 10,
+        "starts early": 5,
+        "inside": 0,
+        "after a gap": 1,
+    }
+
+
+def test_fused_kernels_know_their_origins_and_costs():
+    tokens, width, inner = 32, 64, 256
+    sizes = {"hidden_size": width, "intermediate_size": inner, "num_attention_heads": 2, "vocab_size": 50}
+    model = transformers.BertModel(transformers.BertConfig(num_hidden_layers=1, **sizes), add_pooling_layer=False)
+    graph = prepare(model.half().eval(), (torch.zeros(1, tokens).long(),), None, "cpu", Options(), Events()).graph
+    (region,) = split(graph, "fused", Options()).regions
+    lowering = Lowering(region, Gpu(90, 132, 232448))
+    lowering.pack_constants(torch.device("cpu"))
+    layout = lowering.assemble({family: family.tiles[0] for family in lowering.families})
+    outline = Outline("fused", layout.outline, {})
+    rows = rows_of([outline.part(launch.ops) for launch in layout.launches])
+
+    assert sum(row.flops for row in rows) == 2 * tokens * width * (4 * width + 2 * inner + 2 * tokens)
+    assert {origin for row in rows for origin in row.origins} >= {
+        path for path, module in model.named_modules() if isinstance(module, torch.nn.Linear | torch.nn.LayerNorm)
+    }
+    (up,) = (row for row in rows if row.module == "encoder.layer.0.intermediate.dense")
+    assert up.name == "layer_norm+linear+gelu" and "encoder.layer.0.attention.output.LayerNorm" in up.origins
+    assert up.bytes == pytest.approx(2 * (tokens * width + width * inner + tokens * inner), rel=0.02)
