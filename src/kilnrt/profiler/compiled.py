@@ -142,12 +142,12 @@ def measured_calls(
 
     parts: dict[Part, None] = {}
     copies = []
-    for (part, name, _), time in times.items():
+    for (owner, name, _), time in times.items():
         kernel = Row(name, "kernel", time_us=time)
-        if part == "copy":
+        if owner == "copy":
             copies.append(kernel)
             continue
-        part = part if isinstance(part, Part) else Outline("", (), {}).part([], name)
+        part = owner if isinstance(owner, Part) else Outline("", (), {}).part([], name)
         parts[part] = None
         part.kernels.append(kernel)
         part.time_us += time

@@ -20,9 +20,9 @@ def engine_parts(layers: Sequence[dict[str, Any]], kernels: Sequence[str], outli
     layers = [layer for layer in layers if layer.get("LayerType", "").lower() not in _IDLE]
     tactics = [layer.get("TacticName", "") for layer in layers]
     named = set(tactics) & set(kernels)
-    keys = ([name if name in named else "" for name in names] for names in (tactics, kernels))
+    left, right = ([name if name in named else "" for name in names] for names in (tactics, kernels))
     parts: list[Part] = []
-    for _, first, last, start, end in SequenceMatcher(None, *keys, autojunk=False).get_opcodes():
+    for _, first, last, start, end in SequenceMatcher(None, left, right, autojunk=False).get_opcodes():
         if last - first == end - start:
             parts += [_part([layer], outline) for layer in layers[first:last]]
         else:
