@@ -1,7 +1,7 @@
 """Published architectures, each in its smallest published configuration, with seeded random weights."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import torch
 import transformers as hf
@@ -14,11 +14,8 @@ BATCH, LENGTH = Dim("batch", min=1, opt=2, max=4), Dim("length", min=8, opt=32, 
 
 @dataclass
 class Architecture:
-    """The first `results` of the model are compared with the source's."""
-
     make: Callable[[], nn.Module]
-    inputs: dict = field(default_factory=dict)
-    results: int = 1
+    inputs: dict
 
 
 class WordModel(nn.Module):
@@ -91,16 +88,16 @@ ARCHITECTURES = {
     "convnext-v2-atto": Architecture(_model(
         "ConvNextV2ForImageClassification", depths=[2, 2, 6, 2], hidden_sizes=[40, 80, 160, 320], **_IMAGENET),
         _image(224)),
-    # Detectors: classes and boxes.
+    # Detectors.
     "detr-resnet-50": Architecture(_model(
         "DetrForObjectDetection", backbone_config=hf.ResNetConfig(out_features=["stage4"]), num_labels=91),
-        _image(256, 320), 2),
+        _image(256, 320)),
     "deformable-detr": Architecture(_model(
         "DeformableDetrForObjectDetection", backbone_config=hf.ResNetConfig(out_indices=[2, 3, 4]), num_labels=91),
-        _image(256, 320), 2),
+        _image(256, 320)),
     "yolos-tiny": Architecture(_model(
         "YolosForObjectDetection", **_layers(12, 192, 3), image_size=[800, 1333], use_mid_position_embeddings=False,
-        num_labels=91), _image(256, 320), 2),
+        num_labels=91), _image(256, 320)),
     # A result for each pixel.
     "segformer-b0": Architecture(_model("SegformerForSemanticSegmentation", num_labels=150), _image(256)),
     "deeplab-v3-mobilevit-xxs": Architecture(_model(
@@ -114,9 +111,9 @@ ARCHITECTURES = {
     "swin-tiny": Architecture(_model("SwinForImageClassification", **_IMAGENET), _image(224)),
     "tinyclip-8m": Architecture(_model(
         "CLIPModel", text_config=_layers(3, 256, 4), vision_config=_layers(10, 256, 4) | {"patch_size": 16}),
-        _text((3, 16)) | _image(224), 4),
+        _text((3, 16)) | _image(224)),
     # Text encoders.
-    "bert-tiny": Architecture(_model("BertModel", **_layers(2, 128, 2)), _text(), 2),
+    "bert-tiny": Architecture(_model("BertModel", **_layers(2, 128, 2)), _text()),
     "deberta-v3-xsmall": Architecture(_model(
         "DebertaV2Model", **_layers(12, 384, 6), relative_attention=True, position_buckets=256, share_att_key=True,
         norm_rel_ebd="layer_norm", pos_att_type=["p2c", "c2p"], position_biased_input=False), _text((2, 32))),
@@ -136,7 +133,7 @@ ARCHITECTURES = {
     # Diffusion and recurrence.
     "ddpm-cifar10-unet": Architecture(
         _ddpm, {"sample": Input((2, 3, 32, 32)), "timestep": Input((2,), torch.int64, values=(0, 1000))}),
-    "lstm-word-model": Architecture(WordModel, _ids(), 3),
+    "lstm-word-model": Architecture(WordModel, _ids()),
 }  # fmt: skip
 
 
@@ -147,6 +144,9 @@ def create(name, device):
     architecture = ARCHITECTURES[name]
     with torch.device(device):
         model = architecture.make().eval()
+    for module in model.modules():
+        if isinstance(module, nn.Conv2d | nn.ConvTranspose2d):  # As drawn, some let only their biases through.
+            nn.init.kaiming_normal_(module.weight, nonlinearity="linear")
     for parameter in model.parameters():
         if parameter.ndim == 1 or parameter.min() == parameter.max():
             parameter.add_(torch.randn_like(parameter) * 0.05)

@@ -32,8 +32,7 @@ class _Pool:
 
     @property
     def fits_the_layer(self) -> bool:
-        fixed = all(isinstance(number, int) for number in (*self.kernel, *self.stride, *self.padding))
-        return fixed and set(self.dilation) == {1} and math.prod(self.kernel) < _MAX_WINDOW
+        return set(self.dilation) == {1} and math.prod(self.kernel) < _MAX_WINDOW
 
     def layer(self, name: str, rounds_up: bool = False, counts_padding: bool = False) -> Value:
         """torch drops a last window that would start in the padding, so TensorRT's rounding up is not used."""
@@ -112,7 +111,7 @@ def average_pool(
     divisor: int | None = None,
 ) -> Value:  # fmt: skip
     pool = _Pool(net, x, rank, kernel, stride, padding, [1])
-    counts_padding = counts_padding and not all(isinstance(pad, int) and pad == 0 for pad in padding)
+    counts_padding = counts_padding and any(padding)
     if pool.fits_the_layer and not divisor and not (rounds_up and counts_padding):
         return pool.layer("AVERAGE", rounds_up, counts_padding)
     means = pool.layer("AVERAGE", rounds_up) if pool.fits_the_layer else _means(net, x, pool.windows())
