@@ -86,6 +86,16 @@ def test_rows_chosen_by_a_mask_even_none_or_one(device, compile_here, served):
     assert set(served) == {True, False}
 
 
+def test_one_mask_used_twice(device, compile_here):
+    def function(x):
+        first, second = ((x > 0).nonzero().unbind(1) for _ in range(2))
+        return x.index_put(second, (x[first] * 3).exp().sin())
+
+    fast = compile_here(Function(function), (torch.randn(8, 8, device=device),))
+    assert "aten.sin.default" in compiled_ops(fast.report) and sum("is compiled" in n for n in fast.report.notes) == 1
+    assert_close(fast(x := torch.randn(8, 8, device=device).clamp(max=1)), function(x), 1e-3)
+
+
 def test_a_size_from_an_op_with_several_results(device, compile_here):
     def function(x):
         found, counts = torch.unique(x, return_counts=True)

@@ -6,6 +6,7 @@ the checks, so any back end can take it.
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import math
 import operator
@@ -111,14 +112,13 @@ def measure(source: Graph, checks: Checks, target: Target) -> Graph:
     if not any(source.depends_on_data(node) for node in source.calls() if is_tensor(node)):
         return source
     plain = source.copy()
-    found = _add_measurements(plain)
-    names = [f"measured[{index}]" for index in range(len(found))]
-    seen = _observe(plain, list(found.values()), checks, target)
-    for name, node in zip(names, found.values(), strict=True):
-        node.meta[_DIM] = name
-    dims = [Dim(name, min=min(ones), opt=ones[0], max=max(ones)) for name, ones in zip(names, seen, strict=True)]
-    signature = replace(source.signature, dims=(*source.signature.dims, *dims))
-    symbols = source.symbols | dict(zip(found, names, strict=True))
+    _unify_symbols(plain)
+    found, symbols, dims = _add_measurements(plain), dict(source.symbols), list(source.signature.dims)
+    for (symbol, node), seen in zip(found.items(), _observe(plain, list(found.values()), checks, target), strict=True):
+        if seen and seen[0] > 0:  # What is usually empty would always fall back, and take its neighbours with it.
+            symbols[symbol] = node.meta[_DIM] = f"measured[{len(symbols) - len(source.symbols)}]"
+            dims.append(Dim(symbols[symbol], min=max(min(seen), 2), opt=max(seen[0], 2), max=max(*seen, 2)))
+    signature = replace(source.signature, dims=tuple(dims))
     graph = MeasuredGraph(plain.fx, signature, source.weights, source.device, source.mode, symbols)
     _use_dims(graph)
     widened = (_widened(graph, dim) if dim.name in graph.measured else dim for dim in signature.dims)
@@ -134,6 +134,19 @@ def _numbers(node: Node) -> list[Any]:
 
 def _symbols(numbers: Iterable[Any]) -> set[Any]:
     return {symbol for number in numbers for symbol in torch_private.sympy_expr(number).free_symbols}
+
+
+def _unify_symbols(graph: Graph) -> None:
+    """Where a pass has merged two `nonzero`s, the nodes after the second still carry a symbol that nothing makes."""
+    known = set(graph.symbols)
+    for node in graph.calls():
+        if not _symbols(_numbers(node)) <= known:
+            original = value(node)
+            with contextlib.suppress(Exception):  # torch cannot always repeat what it concluded during the capture.
+                graph.infer(node)
+            if not _symbols(_numbers(node)) <= known:
+                node.meta["val"] = original
+                known |= _symbols(_numbers(node))
 
 
 def _add_measurements(graph: Graph) -> dict[Any, Node]:
@@ -167,13 +180,13 @@ def _read_size(graph: Graph, node: Node, symbol: Any) -> Node | None:
 
 
 def _observe(graph: Graph, nodes: list[Node], checks: Checks, target: Target) -> list[list[int]]:
-    """Each size on every check, the usual one first. Sizes under 2 count as 2, which every kernel can take."""
+    """Each size on every check, the usual one first."""
     region, rows = leading_to(graph, nodes), []
     for check in checks.checks:
         inputs = placed(check.inputs(), checks.signature, target.arrays.device)
         with same_draws(checks.draws_random):
             rows.append(evaluate(region, dict(zip(graph.inputs, inputs, strict=True)), check.sizes, target))
-    return [[max(size, 2) for size in column] for column in zip(*rows, strict=True)]
+    return [[row[index] for row in rows] for index in range(len(nodes))]
 
 
 def _use_dims(graph: MeasuredGraph) -> None:

@@ -124,6 +124,8 @@ class Reference:
         return Check(sizes, seed, inputs, expected, cache(partial(self._losses, inputs, expected)))
 
     def _run(self, inputs: Callable[[], Any], *settings: Any) -> list[Any]:
+        if self.checks.draws_random and not settings and self._source.device != self._device:
+            settings = self._source.dtype, self._device  # Each kind of device draws other numbers from one seed.
         with same_draws(self.checks.draws_random):
             return self._source.run(self._graph.signature, inputs(), *settings)
 
