@@ -9,40 +9,53 @@ import json
 import multiprocessing
 import os
 import statistics
+import sys
 import time
 import traceback
 import warnings
+from functools import partial
 from pathlib import Path
+from unittest import mock
 
 ROUNDS, CALLS_PER_TURN, WARM_CALLS = 8, 25, 5
 
 
-def serve(connection, model_name, batch, runner):
-    """Prepares one runner, reports on it, and then times a turn whenever asked."""
-    warnings.simplefilter("ignore")
+def prepare(model_name, batch, runner):
+    """What to build, the inputs to call it on in turn, the FP32 answer to the second, and facts about the model."""
     import torch
     from models import create
     from runners import RUNNERS
     from torch.nn.attention import SDPBackend, sdpa_kernel
     from torch.utils.flop_counter import FlopCounterMode
 
+    model, draw = create(model_name, "cuda")
+    inputs = [draw(batch) for _ in range(4)]
+    exact = torch.backends.cudnn.flags(enabled=True, allow_tf32=False)
+    with exact, FlopCounterMode(display=False) as counter, sdpa_kernel(SDPBackend.MATH):
+        torch.backends.mha.set_fastpath_enabled(False)  # The counter cannot see into it.
+        truth = model(inputs[1])
+        torch.backends.mha.set_fastpath_enabled(True)
+    tables = [module.weight for module in model.half().modules() if isinstance(module, torch.nn.Embedding)]
+    weight_bytes = sum(weight.nbytes for weight in set(model.parameters()) - set(tables))
+    inputs = [(x.half() if x.is_floating_point() else x,) for x in inputs]
+    facts = {"weight_bytes": weight_bytes, "operations": counter.get_total_flops()}
+    return partial(RUNNERS[runner], model), inputs, truth, facts
+
+
+def serve(connection, prepare, entry, site):
+    """Prepares one runner, reports on it, and then times a turn whenever asked."""
+    warnings.simplefilter("ignore")
+    sys.path[:0] = site
+    import torch
+
     torch.set_grad_enabled(False)
     try:
-        model, draw = create(model_name, "cuda")
-        inputs = [draw(batch) for _ in range(4)]
-        exact = torch.backends.cudnn.flags(enabled=True, allow_tf32=False)
-        with exact, FlopCounterMode(display=False) as counter, sdpa_kernel(SDPBackend.MATH):
-            torch.backends.mha.set_fastpath_enabled(False)  # The counter cannot see into it.
-            truth = model(inputs[1])
-            torch.backends.mha.set_fastpath_enabled(True)
-        inputs = [x.half() if x.is_floating_point() else x for x in inputs]
+        build, inputs, truth, facts = prepare(*entry)
         start = time.perf_counter()
-        call = RUNNERS[runner](model.half(), inputs[0])
-        facts = {"compile_s": time.perf_counter() - start, "gpu": torch.cuda.get_device_name()}
-        facts["error"] = float((call(inputs[1]).float() - truth).norm() / truth.norm())
-        tables = [module.weight for module in model.modules() if isinstance(module, torch.nn.Embedding)]
-        facts["weight_bytes"] = sum(weight.nbytes for weight in set(model.parameters()) - set(tables))
-        facts["operations"] = counter.get_total_flops()
+        call = build(*inputs[0])
+        facts |= {"compile_s": time.perf_counter() - start, "gpu": torch.cuda.get_device_name()}
+        facts["error"] = float((call(*inputs[1]).float() - truth).norm() / truth.norm())
+        facts["tensorrt"] = getattr(sys.modules.get("tensorrt_rtx"), "__version__", None)
         if hasattr(call, "report"):
             facts["report"] = call.report.to_dict()
         torch.cuda.synchronize()
@@ -54,21 +67,29 @@ def serve(connection, model_name, batch, runner):
         times = []
         for index in range(WARM_CALLS + CALLS_PER_TURN):
             start = time.perf_counter()
-            call(inputs[index % len(inputs)])
+            call(*inputs[index % len(inputs)])
             torch.cuda.synchronize()
             times.append((time.perf_counter() - start) * 1e3)
         connection.send(times[WARM_CALLS:])
 
 
-def measure(entries, patience):
-    """Each entry is (model, batch, runner). A runner that is not ready after `patience` seconds has failed."""
+def measure(prepare, entries, arguments):
+    """Each entry is (model, batch, runner). A runner that is not ready in time has failed."""
+    # Many processes compile at once, so each keeps to few cores.
+    os.environ.update(TORCHINDUCTOR_COMPILE_THREADS="1", OMP_NUM_THREADS="2")
     rows = list(dict.fromkeys(entry[:2] for entry in entries))
-    context, deadline = multiprocessing.get_context("spawn"), time.monotonic() + patience
+    context, deadline = multiprocessing.get_context("spawn"), time.monotonic() + arguments.patience
     workers, processes, results = {}, {}, {}
     for key in entries:
         workers[key], theirs = context.Pipe()
-        processes[key] = context.Process(target=serve, args=(theirs, *key))
-        processes[key].start()
+        site = [arguments.other_tensorrt] * key[2].startswith("other-")
+        settings = (
+            {"LD_LIBRARY_PATH": f"{site[0]}/tensorrt_rtx_libs:{os.getenv('LD_LIBRARY_PATH', '')}"} if site else {}
+        )
+        settings |= {"TORCHINDUCTOR_COMPILE_THREADS": "8"} if key[2].endswith("-max") else {}
+        processes[key] = context.Process(target=serve, args=(theirs, prepare, key, site))
+        with mock.patch.dict(os.environ, settings):
+            processes[key].start()
         theirs.close()
     for key, worker in workers.items():
         results[key] = dict(zip(("model", "batch", "runner"), key, strict=True)) | _receive(worker, deadline)
@@ -84,7 +105,10 @@ def measure(entries, patience):
             results[key]["ms"] = statistics.median(samples)
     for process in processes.values():
         process.kill()
-    return sorted(results.values(), key=lambda result: rows.index((result["model"], result["batch"])))
+    ordered = sorted(results.values(), key=lambda result: rows.index((result["model"], result["batch"])))
+    if arguments.json:
+        arguments.json.write_text(json.dumps(ordered, indent=1))
+    show(ordered)
 
 
 def _receive(worker, deadline):
@@ -95,9 +119,9 @@ def _receive(worker, deadline):
 
 
 def show(results):
-    print(f"{'model':12}{'batch':>6}  {'runner':18}{'ms':>8}{'error':>9}{'compile s':>11}  best peer / this")
+    print(f"{'model':16}{'batch':>6}  {'runner':22}{'ms':>8}{'error':>9}{'compile s':>11}  best peer / this")
     for result in results:
-        head = f"{result['model']:12}{result['batch']:6}  {result['runner']:18}"
+        head = f"{result['model']:16}{result['batch']:6}  {result['runner']:22}"
         if "failure" in result:
             print(head, "failed:", result["failure"][-600:])
             continue
@@ -109,23 +133,26 @@ def show(results):
         print(f"{head}{result['ms']:8.3f}{result['error']:9.4f}{result['compile_s']:11.1f}  {verdict}")
 
 
-def main():
-    from models import FURTHER_ROWS, MAIN_ROWS
-    from runners import DEFAULT_RUNNERS, RUNNERS
-
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("rows", nargs="*", help="such as bert:1; the default is all twelve")
-    parser.add_argument("--runners", nargs="+", choices=RUNNERS, default=DEFAULT_RUNNERS)
+def command_line(description):
+    parser = argparse.ArgumentParser(description=description)
     parser.add_argument("--json", type=Path, help="a file for the full results")
     parser.add_argument("--patience", type=float, default=1800, help="seconds to wait for the compilations")
+    parser.add_argument("--other-tensorrt", help="a folder with a second tensorrt_rtx, as `pip install --target` makes")
+    return parser
+
+
+def main():
+    from models import FURTHER_ROWS, MAIN_ROWS
+    from runners import DEFAULT_RUNNERS, MAX_AUTOTUNE_ROWS, RUNNERS
+
+    parser = command_line(__doc__)
+    parser.add_argument("rows", nargs="*", help="such as bert:1; the default is all twelve")
+    parser.add_argument("--runners", nargs="+", choices=RUNNERS)
     arguments = parser.parse_args()
     rows = [(row.split(":")[0], int(row.split(":")[1])) for row in arguments.rows] or MAIN_ROWS + FURTHER_ROWS
-    # Many processes compile at once, so each keeps to few cores.
-    os.environ.update(TORCHINDUCTOR_COMPILE_THREADS="1", OMP_NUM_THREADS="2")
-    results = measure([(*row, runner) for runner in arguments.runners for row in rows], arguments.patience)
-    if arguments.json:
-        arguments.json.write_text(json.dumps(results, indent=1))
-    show(results)
+    runners = arguments.runners or DEFAULT_RUNNERS + ["other-tensorrt-onnx"] * bool(arguments.other_tensorrt)
+    slow = [(*row, "torch-compile-max") for row in rows if row in MAX_AUTOTUNE_ROWS and not arguments.runners]
+    measure(prepare, slow + [(*row, runner) for runner in runners for row in rows], arguments)
 
 
 if __name__ == "__main__":

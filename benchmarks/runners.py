@@ -18,23 +18,24 @@ def _take_turns(event):
         _TIMING.acquire() if isinstance(event, PhaseStarted) else _TIMING.release()
 
 
-def _kilnrt(backends=None):
-    return lambda model, x: kilnrt.compile(model, (x,), backends=backends, cache=False, on_event=_take_turns)
+def compiled(**options):
+    return lambda model, *inputs: kilnrt.compile(model, inputs, cache=False, on_event=_take_turns, **options)
 
 
-def _graphed(function, example):
-    static = example.clone()
+def _graphed(function, *examples):
+    static = [example.clone() for example in examples]
     stream = torch.cuda.Stream()
     stream.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(stream):
         for _ in range(3):
-            function(static)
+            function(*static)
     torch.cuda.synchronize()
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-        output = function(static)
+        output = function(*static)
 
-    def call(x, alive=function):
-        static.copy_(x)
+    def call(*inputs, alive=function):
+        for buffer, given in zip(static, inputs, strict=True):
+            buffer.copy_(given)
         graph.replay()
         return output.clone()
 
@@ -51,43 +52,54 @@ def eager_graph(model, x):
 def torch_compile(model, x, mode="reduce-overhead"):
     if x.ndim == 4:
         model = model.to(memory_format=torch.channels_last)
-    compiled = torch.compile(model, mode=mode)
+    function = torch.compile(model, mode=mode)
     for _ in range(4):
-        compiled(x)
-    return lambda x: compiled(x).clone()
+        function(x)
+    return lambda x: function(x).clone()
 
 
 def tensorrt_onnx(model, x):
+    exported = torch.onnx.export(model, (x,), dynamo=True, opset_version=20, verbose=False)
+    return parsed(exported.model_proto.SerializeToString(), x)
+
+
+def parsed(onnx_bytes, *examples):
+    """TensorRT's own parser, built for the examples' shapes alone."""
     import tensorrt_rtx as trt
 
-    exported = torch.onnx.export(model, (x,), dynamo=True, opset_version=20, verbose=False)
     logger = trt.Logger(trt.Logger.ERROR)
     builder = trt.Builder(logger)
     network = builder.create_network(0)
     parser = trt.OnnxParser(network, logger)
-    assert parser.parse(exported.model_proto.SerializeToString()), parser.get_error(0)
+    assert parser.parse(onnx_bytes), parser.get_error(0)
+    for index, example in enumerate(examples):
+        network.get_input(index).shape = tuple(example.shape)
     runtime = trt.Runtime(logger)
     engine = runtime.deserialize_cuda_engine(builder.build_serialized_network(network, builder.create_builder_config()))
     context = engine.create_execution_context()
-    input_name, output_name = map(engine.get_tensor_name, range(2))
-    output = torch.empty(tuple(context.get_tensor_shape(output_name)), dtype=torch.half, device="cuda")
+    names = list(map(engine.get_tensor_name, range(len(examples) + 1)))
+    dtype = torch.half if engine.get_tensor_dtype(names[-1]) == trt.float16 else torch.float
+    output = torch.empty(tuple(context.get_tensor_shape(names[-1])), dtype=dtype, device="cuda")
 
-    def run(x, alive=(logger, runtime, engine)):
-        context.set_tensor_address(input_name, x.data_ptr())
-        context.set_tensor_address(output_name, output.data_ptr())
+    def run(*inputs, alive=(logger, runtime, engine)):
+        for name, tensor in zip(names, (*inputs, output), strict=True):
+            context.set_tensor_address(name, tensor.data_ptr())
         assert context.execute_async_v3(torch.cuda.current_stream().cuda_stream)
         return output
 
-    return _graphed(run, x)
+    return _graphed(run, *examples)
 
 
 RUNNERS = {
-    "kilnrt": _kilnrt(),
-    "kilnrt-fused": _kilnrt("fused"),
-    "kilnrt-tensorrt": _kilnrt("tensorrt"),
+    "kilnrt": compiled(),
+    "kilnrt-fused": compiled(backends="fused"),
+    "kilnrt-tensorrt": compiled(backends="tensorrt"),
     "eager-graph": eager_graph,
     "torch-compile": torch_compile,
     "torch-compile-max": lambda model, x: torch_compile(model, x, "max-autotune"),
     "tensorrt-onnx": tensorrt_onnx,
+    "other-tensorrt-onnx": tensorrt_onnx,
 }
 DEFAULT_RUNNERS = ["kilnrt", "eager-graph", "torch-compile", "tensorrt-onnx"]
+# max-autotune takes minutes to compile, and has been seen to help on this row alone.
+MAX_AUTOTUNE_ROWS = [("bert", 1)]

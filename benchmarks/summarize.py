@@ -11,7 +11,7 @@ from pathlib import Path
 
 import matplotlib.pyplot as plt
 
-PEERS = ["eager-graph", "torch-compile", "tensorrt-onnx"]
+PEERS = ["eager-graph", "torch-compile", "other-tensorrt-onnx", "tensorrt-onnx"]
 # An H200's measured limits, per millisecond: a large FP16 product, and a large copy.
 OPERATIONS, BYTES = 790e9, 4.3e9
 
@@ -22,6 +22,7 @@ def main(plot, *files):
     for key, group in itertools.groupby(results, lambda result: (result["model"], result["batch"])):
         row = {result["runner"]: result for result in group}
         ours = row["kilnrt"]
+        row["torch-compile"] = min((r for name, r in row.items() if name.startswith("torch-")), key=lambda r: r["ms"])
         speedups[key] = min(row[peer]["ms"] for peer in PEERS) / ours["ms"]
         limits = {"arithmetic": ours["operations"] / OPERATIONS, "memory": ours["weight_bytes"] / BYTES}
         bound = max(limits, key=limits.get)

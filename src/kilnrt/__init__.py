@@ -7,6 +7,7 @@ __version__ = "0.1.0.dev0"
 
 if TYPE_CHECKING:
     from kilnrt.api import build_engine as build_engine
+    from kilnrt.api import compare as compare
     from kilnrt.api import compile as compile
     from kilnrt.api import explain as explain
     from kilnrt.api import load as load
@@ -28,6 +29,7 @@ if TYPE_CHECKING:
 # Resolved on first use, so that `import kilnrt` does not import torch.
 _HOMES = {
     "build_engine": "api",
+    "compare": "api",
     "compile": "api",
     "explain": "api",
     "converter": "backends.tensorrt.registry",
