@@ -7,6 +7,7 @@ import itertools
 import os
 import sys
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from importlib import import_module
 from pathlib import Path
@@ -15,6 +16,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from kilnrt import torch_private
 from kilnrt.core.errors import CaptureError, InputError
 from kilnrt.core.inputs import Input
 from kilnrt.core.signature import Signature
@@ -96,10 +98,12 @@ class Source:
         tensors: Sequence[torch.Tensor],
         dtype: torch.dtype | None = None,
         device: torch.device | None = None,
+        draws_on: torch.device | None = None,
     ) -> list[Any]:
         """What a program of this signature must return for `tensors`. Neither they nor the model change.
 
         With `dtype` and `device`, the model runs on copies of its weights in that type and place.
+        Its random numbers come from the generator of `draws_on`, as those of a program there would.
         """
         own, place = self.dtype, device or self.device
 
@@ -119,11 +123,30 @@ class Source:
             return torch.func.functional_call(self.module, replaced, args, kwargs)
 
         leaves: list[Any] = []
-        with torch.no_grad():
+        with torch.no_grad(), _Draws(place, draws_on) if draws_on not in (None, place) else nullcontext():
             signature.result.collect(self.arguments.call(model, tensors[:count]), "result", leaves)
         # Read back by name: the model may have assigned a new tensor to its buffer.
         after = [*tensors[:count], *(replaced[name] for name in self.state)]
         return leaves + [after[position] for position in signature.writes]
+
+
+class _Draws(torch_private.TorchDispatchMode):
+    """Runs the random ops of a model that is on `own` on another device."""
+
+    def __init__(self, own: torch.device, other: Any) -> None:
+        super().__init__()
+        self._own, self._other = own, other
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if torch.Tag.nondeterministic_seeded not in op.tags or "attention" in op.name() or "rnn" in op.name():
+            return op(*args, **kwargs)
+        moved = [item.to(self._other) if isinstance(item, torch.Tensor) else item for item in args]
+        names = [argument.name for argument in torch_private.schema(op).arguments]
+        drawn = op(*moved, **(kwargs | {"device": self._other} if "device" in names else kwargs))
+        if torch_private.schema(op).is_mutable:
+            return args[0].copy_(drawn)
+        return drawn.to(self._own) if isinstance(drawn, torch.Tensor) else tuple(t.to(self._own) for t in drawn)
 
 
 def read(model: Any, inputs: Any, kwargs: Mapping[str, Any] | None) -> Source:

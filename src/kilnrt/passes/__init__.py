@@ -10,11 +10,13 @@ from kilnrt.ir.nodes import aten
 from kilnrt.ir.verifier import result_types, verify
 from kilnrt.passes.activations import raise_activations
 from kilnrt.passes.affine import absorb_affine
+from kilnrt.passes.assignments import raise_assignments
 from kilnrt.passes.attention import simplify_attention
 from kilnrt.passes.batch_norm import fold_batch_norms
 from kilnrt.passes.canonical import canonicalize
 from kilnrt.passes.constants import fold_constants
 from kilnrt.passes.duplicates import merge_duplicates
+from kilnrt.passes.masking import unmask
 from kilnrt.passes.norms import raise_norms
 from kilnrt.passes.precision import set_precision
 from kilnrt.passes.projections import merge_projections
@@ -29,6 +31,8 @@ def optimize(graph: Graph, precision: torch.dtype | None, fp32_ops: Selector, pi
         "canonicalize": canonicalize,
         "merge_duplicates": merge_duplicates,
         "fold_constants": fold_constants,
+        "raise_assignments": partial(raise_assignments, keep=keep),
+        "unmask": partial(unmask, keep=keep),
         "raise_activations": partial(raise_activations, keep=keep),
         "raise_norms": partial(raise_norms, keep=keep),
         "raise_attention": partial(raise_attention, keep=keep),

@@ -26,8 +26,9 @@ def strided_slice(
             start = torch.sym_min(-1 - start, x.shape[axis] - 1) if is_certain(start < -1) else -1 - start
             x, end, step = x.flip(axis), -1 - end, -step
         start, end = (_bounded(position) for position in (start, end))
-        if not (is_certain(start == 0) and end == _ENDLESS and step == 1):
-            x = torch.ops.aten.slice.Tensor(x, axis, start, None if is_certain(end == _ENDLESS) else end, step)
+        reaches_end = is_certain(end == _ENDLESS) or is_certain(end - x.shape[axis] == 0)
+        if not (is_certain(start == 0) and reaches_end and step == 1):
+            x = torch.ops.aten.slice.Tensor(x, axis, start, None if reaches_end else end, step)
     return x
 
 

@@ -15,6 +15,7 @@ from kilnrt.frontends.imported import detection, windows
 from kilnrt.frontends.imported.graph import Node
 from kilnrt.frontends.imported.table import Unsupported
 from kilnrt.frontends.onnx.ops import op
+from kilnrt.torch_private import is_certain
 
 Ints = list[int] | None
 
@@ -139,6 +140,11 @@ def average_pool(
 ) -> Tensor:
     window = _window(x, kernel_shape, auto_pad, pads, strides, dilations)
     ceil_mode = ceil_mode and not auto_pad.startswith("SAME")
+    if ceil_mode and count_include_pad and set(window[3]) != {1}:
+        # ONNX's own case counts the overhang of the last window here, and ONNX Runtime does not.
+        reach = windows.covering(x, kernel_shape, *window)
+        if not all(map(is_certain, map(operator.le, reach, window[2]))):
+            raise Unsupported("dilations, ceil_mode and count_include_pad together")
     return windows.average_pool(x, kernel_shape, *window, ceil_mode, count_include_pad)
 
 

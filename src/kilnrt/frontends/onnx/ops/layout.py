@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Sequence
 from functools import reduce
 from typing import Any
@@ -92,7 +93,9 @@ def transpose(x: Tensor, *, perm: list[int] | None = None) -> Tensor:
 
 @op("Expand")
 def expand(x: Tensor, shape: list[int]) -> Tensor:
-    return x.expand(torch.broadcast_shapes(x.shape, _sizes(shape)))
+    wanted = torch.broadcast_shapes(x.shape, _sizes(shape))
+    # Two `nonzero`s are known to find equally many only if they get the very same tensor.
+    return x if len(wanted) == x.ndim and all(map(is_certain, map(operator.eq, wanted, x.shape))) else x.expand(wanted)
 
 
 @op("Tile")
