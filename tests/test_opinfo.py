@@ -15,9 +15,9 @@ def count(*arguments):
 
 
 def test_a_seeded_subset_builds():
-    assert count("--jobs", 2) >= 1
+    assert count("--jobs", 2) >= 250
 
 
 @pytest.mark.gpu
 def test_a_seeded_subset_matches():
-    assert count("--device", "cuda", "--jobs", min(10, os.cpu_count())) >= 1
+    assert count("--device", "cuda", "--jobs", min(10, os.cpu_count())) >= 250

@@ -11,11 +11,11 @@ import time
 from collections import Counter, defaultdict
 from pathlib import Path
 
-from opinfo.samples import OPERATORS, VARIANTS, Request, listed
+from opinfo.lists import listed
+from opinfo.samples import OPERATORS, VARIANTS, Request
 from opinfo.workers import check_all
 
-# How many samples of each operator a round takes.
-_PER_ROUND = {"float32": 2, "float16": 1, "int64": 1, "bool": 1, "dynamic": 1, "extremes": 1, "wide": 1}
+_USUAL_VARIANTS = ["float32", "extremes", "float16", "int64", "dynamic", "bool", "wide"]
 _PACK_SAMPLES = 32
 
 
@@ -24,8 +24,8 @@ def parse(arguments):
     parser.add_argument("operators", nargs="*", help="names or patterns, or a list's file name; default: all listed")
     parser.add_argument("--device", default="cpu", help="cpu builds the engines, and cuda runs them too")
     parser.add_argument("--jobs", type=int, default=1)
-    parser.add_argument("--rounds", type=int, default=1, help="each takes further samples of every operator")
-    parser.add_argument("--variants", nargs="+", choices=VARIANTS, default=list(_PER_ROUND))
+    parser.add_argument("--rounds", type=int, default=1, help="each takes one more sample of every variant")
+    parser.add_argument("--variants", nargs="+", choices=VARIANTS, default=_USUAL_VARIANTS)
     parser.add_argument("--seconds", type=float, default=math.inf, help="stop then, and report what was done")
     parser.add_argument("--refusals", action="store_true", help="list each refused sample")
     parser.add_argument("--log", type=Path, help="a file for every outcome, as JSON lines")
@@ -48,11 +48,10 @@ def _matching(pattern):
 def packs(operators, variants, rounds):
     """The samples that say the most come first. A pack holds one variant."""
     for turn, variant in itertools.product(range(rounds), variants):
-        count = _PER_ROUND.get(variant, 1)
-        requests = [Request(*item, variant, turn * count, (turn + 1) * count) for item in operators.items()]
+        requests = [Request(*item, variant, turn, turn + 1) for item in operators.items()]
         requests = [request for request in requests if request.dtype]
-        step = _PACK_SAMPLES // count
-        yield from (requests[start : start + step] for start in range(0, len(requests), step))
+        count = math.ceil(len(requests) / _PACK_SAMPLES)
+        yield from (requests[start::count] for start in range(count))  # Dealt out, since neighbours cost alike.
 
 
 def summarise(operators, outcomes):
@@ -92,7 +91,7 @@ def main(arguments=None, **settings):
             with given.log.open("a") as log:
                 log.writelines(f"{json.dumps(dataclasses.asdict(outcome))}\n" for outcome in found)
     stages = ", ".join(f"{stage} {spent:.0f}" for stage, spent in seconds.items())
-    print(f"{time.monotonic() - started:.0f} s; seconds in the workers: {stages}")
+    print(f"{time.monotonic() - started:.0f} s; CPU seconds in the workers: {stages}")
     return 0 if summarise(operators, outcomes) else 1
 
 

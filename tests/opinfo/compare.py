@@ -13,7 +13,10 @@ def difference(case, feed, found, wanted):
         if (ours.dtype, ours.shape) != (theirs.dtype, theirs.shape):
             return f"result {position} is {ours.dtype}{list(ours.shape)}, not {theirs.dtype}{list(theirs.shape)}"
         right = _agrees(case, ours, theirs)
-        if not right.all() and position == 1 and "ties" in case.request.flags and _points_at(feed[0], *found):
+        are_indices = (
+            position == len(found) - 1 and theirs.dtype == torch.int64 and (position or "arg" in case.request.operator)
+        )
+        if not right.all() and are_indices and _names_equal_elements(case, feed[0], ours, theirs):
             continue
         if not right.all() and theirs.is_floating_point():
             # PyTorch rounds between steps too, so what it gives in a wider type is no less right.
@@ -37,15 +40,17 @@ def _agrees(case, ours, theirs):
     return torch.isclose(ours.double(), theirs.double(), rtol=tolerance, atol=tolerance * typical, equal_nan=True)
 
 
-def _points_at(x, values, indices):
-    """PyTorch leaves open which of several equal elements an index names."""
+def _names_equal_elements(case, x, ours, theirs):
+    """But for a stable sort, PyTorch leaves open which of several equal elements an index names."""
+    if "ties" not in case.request.flags or case.structure.unflatten(case.leaves)[2].get("stable"):
+        return False
     for axis in range(x.ndim):
-        along = indices if indices.ndim == x.ndim else indices.unsqueeze(axis)
-        fits = all(n == axis or a == b for n, (a, b) in enumerate(zip(along.shape, x.shape, strict=True)))
-        if fits and along.min() >= 0 and along.max() < x.shape[axis] and along.sort(axis)[0].diff(dim=axis).all():
-            picked = x.gather(axis, along).reshape(values.shape)
-            if torch.allclose(picked, values, rtol=0, atol=0, equal_nan=True):
-                return True
+        found, wanted = (places if places.ndim == x.ndim else places.unsqueeze(axis) for places in (ours, theirs))
+        fits = all(n == axis or a == b for n, (a, b) in enumerate(zip(found.shape, x.shape, strict=True)))
+        inside = all(places.min() >= 0 and places.max() < x.shape[axis] for places in (found, wanted))
+        distinct = found.sort(axis)[0].diff(dim=axis).all()
+        if fits and inside and distinct and x.gather(axis, found).allclose(x.gather(axis, wanted), 0, 0, True):
+            return True
     return False
 
 

@@ -99,12 +99,12 @@ class Checker:
                 self._halving(work, cases[len(cases) // 2 :], kind)
 
     def _capture(self, cases):
-        start, pack = time.perf_counter(), Pack(cases)
+        start, pack = time.process_time(), Pack(cases)
         described = [_described(number, case) for number, case in enumerate(cases)]
         graph = prepare(pack, (described,), None, "cpu", OPTIONS, Events()).graph
-        captured = time.perf_counter()
+        captured = time.process_time()
         parts = split(graph, "tensorrt", OPTIONS)
-        self.seconds.update(capture=captured - start, partition=time.perf_counter() - captured)
+        self.seconds.update(capture=captured - start, partition=time.process_time() - captured)
         graph, (_, spans, untraced) = parts.graph, pack.notes()
         taken = {node for region in parts.regions if region.backend == "tensorrt" for node in region.nodes}
         points, results, whole = [_point(graph, feed) for feed in (0, -1)], graph.outputs, {}
@@ -128,11 +128,11 @@ class Checker:
     def _run(self, graph, everyone, whole, points):
         nodes = sorted({node for own, _ in whole.values() for node in own})
         outputs = list(dict.fromkeys(item for _, own in whole.values() for item in own if is_computed(item)))
-        region, start = Region(graph, "tensorrt", nodes, outputs), time.perf_counter()
+        region, start = Region(graph, "tensorrt", nodes, outputs), time.process_time()
         try:
             run = self.load(region)
         finally:
-            self.seconds.update(engine=time.perf_counter() - start)
+            self.seconds.update(engine=time.process_time() - start)
         wrong = {}
         for feed in range(max(len(case.feeds) for case in whole) if run else 0):
             given = [x for case in everyone for x in case.feeds[-feed][: case.input_count]]

@@ -6,7 +6,6 @@ import random
 import warnings
 import zlib
 from dataclasses import dataclass, field
-from pathlib import Path
 from unittest import mock
 
 import torch
@@ -34,20 +33,6 @@ _SIGNED = (math.inf, 0.0, 1e-20, 1e-6, 0.5, 1.0, 1.5, 2.0, 2.5, 3.0, 20.0, 100.0
 _EXTREMES = [math.nan, *_SIGNED, *(-number for number in _SIGNED)]
 _WIDE = [0, 1, -1, 2, -7, 32, 63, 18542495, -18542495, 2**31 - 1, 2**31, 2**40 + 1, -(2**40) - 1, 2**62 + 3, -(2**62)]
 _MAX_ELEMENTS = 1 << 16
-
-
-def listed(files="*.txt"):
-    """Each operator in `operators/*.txt`, with the flags of the `[heading]` above it."""
-    found = {}
-    for path in sorted(Path(__file__).with_name("operators").glob(files)):
-        flags = frozenset()
-        for line in path.read_text().splitlines():
-            line = line.partition("#")[0].strip()
-            if line.startswith("["):
-                flags = frozenset(line.strip("[]").split())
-            else:
-                found |= dict.fromkeys(line.split(), flags)
-    return found
 
 
 @dataclass(frozen=True)

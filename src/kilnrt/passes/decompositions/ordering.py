@@ -23,7 +23,7 @@ def _pairs(x: Tensor) -> tuple[Tensor, Tensor]:
 @decomposition(aten.sort.stable)
 def stable_sort(x: Tensor, *, stable: Any, dim: int = -1, descending: bool = False) -> tuple[Tensor, Tensor]:
     """An element's rank is the number of those that come before it."""
-    if x.ndim == 0:
+    if x.ndim == 0 or always(x.shape[dim] == 1):
         return x.clone(), torch.zeros_like(x, dtype=torch.int64)
     rows = x.transpose(dim, -1)
     own, other = _pairs(rows)
@@ -50,7 +50,8 @@ def topk(x: Tensor, k: int, axis: int = -1, largest: bool = True, *_: Any) -> li
 def _at_rank(x: Tensor, rank: Any, axis: int, keepdim: bool) -> list[Tensor]:
     """`rank` is a function of the sorted values."""
     ordered = sort(torch.atleast_1d(x), axis)
-    picked = [part.gather(axis, rank(ordered[0])) for part in ordered]
+    is_single = always(ordered[0].shape[axis] == 1)
+    picked = ordered if is_single else [part.gather(axis, rank(ordered[0])) for part in ordered]
     return [part if keepdim and x.ndim else part.squeeze(axis) for part in picked]
 
 

@@ -6,7 +6,8 @@ import math
 from collections.abc import Callable
 
 import torch
-from numpy.polynomial import Chebyshev, Polynomial
+from numpy.polynomial import Chebyshev
+from numpy.polynomial.chebyshev import cheb2poly
 from torch import Tensor, special
 
 from kilnrt.ir.nodes import aten
@@ -23,10 +24,10 @@ def _fitted(
     def sampled(q):  # type: ignore[no-untyped-def]
         return function(torch.from_numpy(middle * (1 + q) / (1 - q))).numpy()
 
-    coefficients = Chebyshev.interpolate(sampled, degree, [-1, top]).convert(kind=Polynomial).coef.tolist()
+    coefficients = cheb2poly(Chebyshev.interpolate(sampled, degree, [-1, top]).coef).tolist()
 
     def evaluate(x: Tensor) -> Tensor:
-        q = 1 - 2 * middle / (x + middle)
+        q = (3 - top) / (1 + top) - 4 * middle / (1 + top) / (x + middle)  # Stretched to end at 1.
         result = q * coefficients[-1] + coefficients[-2]
         for coefficient in reversed(coefficients[:-2]):
             result = result * q + coefficient
@@ -49,7 +50,7 @@ def _quantile_ratio(w: Tensor) -> Tensor:
 _erfcx = _fitted(lambda x: special.erfcx(x) * (1 + x), 11, 3)
 _i0e = _fitted(lambda x: special.i0e(x) * (1 + x).sqrt(), 18, 5)
 _i1e = _fitted(lambda x: special.i1e(x) * (1 + x) ** 1.5 / x, 18, 5)
-_quantile = _fitted(_quantile_ratio, 18, 3, top=0.55)
+_quantile = _fitted(_quantile_ratio, 20, 3, top=0.55)
 
 
 @decomposition(aten.special_erfcx.default)
