@@ -96,6 +96,29 @@ def test_one_mask_used_twice(device, compile_here):
     assert_close(fast(x := torch.randn(8, 8, device=device).clamp(max=1)), function(x), 1e-3)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("backend", ["tensorrt", "eager"])
+def test_products_before_a_size_leave_tf32_when_it_changes_that_size(backend):
+    """The CPU's answers are exact, and so many values lie near the threshold that TF32 moves some across."""
+
+    def function(first, second, x):
+        chosen = first(x).flatten()[: 1 << 12]
+        return second(chosen[chosen.mul(4).frac().abs() < 0.5][None, None]).tanh().exp()
+
+    model = Function(function, first=nn.Conv2d(64, 64, 3), second=nn.Conv1d(1, 4, 1))
+    fast = kilnrt.compile(model, (torch.randn(1, 64, 18, 18),), backends=backend)
+    assert [(repair.origins[0].split()[0], "TF32" in repair.remedy) for repair in fast.report.repairs] == [
+        ("first", True)
+    ]
+
+
+def test_random_draws_keep_their_order(device):
+    model = Function(lambda m, x: torch.randn_like(m(x)) + torch.randn_like(x) * 2, m=mlp())
+    fast = kilnrt.compile(model, (torch.ones(4, 16),), device=device, backends="tensorrt", repair=False)
+    explained = kilnrt.explain(model, (torch.ones(4, 16),))
+    assert [region.backend for region in explained.regions][:2] == ["tensorrt", "eager"] and fast.report.checks
+
+
 def test_a_size_from_an_op_with_several_results(device, compile_here):
     def function(x):
         found, counts = torch.unique(x, return_counts=True)

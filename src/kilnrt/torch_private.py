@@ -221,3 +221,7 @@ def whole_rnns() -> Iterator[None]:
 def profiler_range(name: str) -> Any:
     """Like `torch.profiler.record_function`, at a fraction of its cost. The trace lists it among the ops."""
     return torch._C._profiler._RecordFunctionFast(name)
+
+
+# After the arguments of `convolution` it takes cuDNN's flags: benchmark, deterministic, enabled and allow_tf32.
+CONVOLUTION_WITH_FLAGS = torch.ops.aten._convolution.default

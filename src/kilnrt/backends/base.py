@@ -20,6 +20,9 @@ from kilnrt.ir.graph import Graph
 from kilnrt.ir.region import Region
 from kilnrt.runtime.program import Step
 
+# A key in a node's metadata: it must not be computed in TF32, whatever torch's settings allow.
+NO_TF32 = "no_tf32"
+
 
 class Target:
     """Where plans are built. Regions keep in `shared` what they need only once, such as a weight.

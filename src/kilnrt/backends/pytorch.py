@@ -10,7 +10,8 @@ import msgspec
 import torch
 from torch import fx
 
-from kilnrt.backends.base import Backend, Saved, Target
+from kilnrt import torch_private
+from kilnrt.backends.base import NO_TF32, Backend, Saved, Target
 from kilnrt.core.signature import Sizes
 from kilnrt.ir import serialize
 from kilnrt.ir.graph import Graph
@@ -58,6 +59,9 @@ class TorchBackend(Backend):
     def build(self, region: Region, target: Target) -> TorchStep:
         graph, extracted = region.graph, region.extract()
         _move(extracted, graph.device, target.arrays.device)
+        for node in extracted.find_nodes(op="call_function", target=aten.convolution.default):
+            if NO_TF32 in node.meta:
+                node.target, node.args = torch_private.CONVOLUTION_WITH_FLAGS, (*node.args, False, False, True, False)
         on_host = [str(n.target) for n in extracted.nodes if is_weight(n) and value(n).device != graph.device]
         step = self._step(extracted, on_host, graph.weights.host, target)
         step.outline = outline(region)

@@ -280,8 +280,9 @@ class Planner:
             row = candidate.row
             self._wrong |= isinstance(error, VerificationError)
             row.outcome, row.reason = "dropped", summary(error)
-            if candidate.partition and row.name != "eager" and self._options.repair:
-                candidate.failure = Failure(candidate.partition, candidate.plan, error)
+            failure = candidate.partition and Failure(candidate.partition, candidate.plan, error)
+            if self._options.repair and failure and (row.name != "eager" or failure.rounded_products(self._checks)):
+                candidate.failure = failure
             else:
                 candidate.plan = None
             self._events.send(PlanDropped(row.name, row.reason))

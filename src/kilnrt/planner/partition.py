@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import heapq
+import itertools
 from collections import Counter, defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -70,6 +71,8 @@ def arrange(graph: Graph, backends: Mapping[str, Backend], options: Options) -> 
     """Each back end gets what those before it left, and PyTorch gets the rest."""
     offers, nodes = _Offers(backends, options), list(filter(is_computed, graph.fx.nodes))
     needs = {node: _needs(graph, node) for node in nodes}
+    for earlier, later in itertools.pairwise(filter(is_random, nodes)):  # They share one generator.
+        needs[later].add(earlier)
     labels = {node: _HOST if _needs_host(graph, node) or measurements(graph, [node]) else "eager" for node in nodes}
     refusals, left = [], nodes
     for name in backends:

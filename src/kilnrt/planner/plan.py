@@ -8,7 +8,7 @@ from typing import Any
 
 from torch.fx import Node
 
-from kilnrt.backends.base import Backend, Saved, Target
+from kilnrt.backends.base import NO_TF32, Backend, Saved, Target
 from kilnrt.backends.fused import FusedBackend
 from kilnrt.backends.pytorch import TorchBackend
 from kilnrt.backends.tensorrt import TensorRTBackend
@@ -90,7 +90,8 @@ def reads(region: Region) -> list[Node]:
 def build_step(region: Region, target: Target) -> Step:
     graph = region.graph
     types = [(t.dtype, *map(graph.expr, t.shape)) for node in region.inputs for t in tensors(node)]
-    key = region.backend, str(region.extract()), str(types), graph.signature.dims
+    exact = any(NO_TF32 in node.meta for node in region.nodes)
+    key = region.backend, str(region.extract()), str(types), graph.signature.dims, exact
     if (step := target.steps.get(key)) is None:
         step = backend_named(region.backend, target.options).build(region, target)
         if count := len(measured_dims(region)):

@@ -7,13 +7,16 @@ from collections.abc import Sequence
 import torch
 from torch.fx import Node
 
+from kilnrt.backends.base import NO_TF32
 from kilnrt.ir.graph import Graph
-from kilnrt.ir.nodes import aten, is_aten, is_computed, is_tensor, tensors, value
+from kilnrt.ir.nodes import ancestors, aten, is_aten, is_computed, is_op, is_tensor, tensors, value
 from kilnrt.passes.constants import fold_constants
+from kilnrt.planner.measured import DECIDES_SIZE
 from kilnrt.planner.partition import BARRED, EXPOSED
 from kilnrt.planner.probe import operations, with_results
 
 _NARROW = (torch.float16, torch.bfloat16)
+_PRODUCTS = (aten.convolution.default, aten.linear.default, aten.matmul.default, aten.bmm.default)
 
 
 def break_fusion(graph: Graph, nodes: Sequence[Node]) -> list[Node]:
@@ -51,6 +54,22 @@ def raise_precision(graph: Graph, nodes: Sequence[Node]) -> list[Node]:
     fold_constants(graph)
     graph.prune()
     return operations(n for n in filter(is_computed, graph.fx.nodes) if n in group or n not in earlier)
+
+
+def rounded_before_sizes(graph: Graph) -> list[Node]:
+    """The products that may be in TF32 and that a size depends on. There, the least rounding can change a shape."""
+
+    def decides(node: Node) -> bool:
+        is_first = graph.depends_on_data(node) and not any(map(graph.depends_on_data, node.all_input_nodes))
+        return is_first or DECIDES_SIZE in node.meta
+
+    before = ancestors(filter(decides, graph.calls()))
+    return [n for n in before if is_op(n, *_PRODUCTS) and value(n).dtype == torch.float32 and NO_TF32 not in n.meta]
+
+
+def forbid_tf32(nodes: Sequence[Node]) -> None:
+    for node in nodes:
+        node.meta[NO_TF32] = True
 
 
 def bar(nodes: Sequence[Node], backend: str, reason: str) -> None:

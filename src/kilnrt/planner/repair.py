@@ -46,6 +46,11 @@ class Failure:
     plan: Plan | None
     error: Exception
 
+    def rounded_products(self, checks: Checks) -> list[Node]:
+        """The first suspects, and the only ones in an eager plan."""
+        is_rounding = isinstance(self.error, Mismatch) and checks.precision == "tf32"
+        return remedies.rounded_before_sizes(self.partition.graph) if is_rounding else []
+
 
 @dataclass
 class _Fault:
@@ -78,6 +83,10 @@ class Repairer:
         if self._rounds > _MAX_ROUNDS:
             raise BuildError(f"it still fails after {_MAX_ROUNDS} repairs")
         graph, options = failure.partition.graph, self._target.options
+        if products := failure.rounded_products(self._checks):
+            remedies.forbid_tf32(products)
+            self._record(products, summary(failure.error), "kept out of TF32, since a size depends on it")
+            return failure.partition
         fault = self._locate(failure)
         nodes = operations(fault.region.nodes)
         guilty = self._wrong_alone(graph, fault, nodes) if fault.probe else self._unbuildable(graph, fault, nodes)
@@ -163,7 +172,6 @@ class Repairer:
 
     def _cure(self, graph: Graph, fault: _Fault, nodes: Sequence[Node], twins: list[Any], alone: bool) -> None:
         backend, everywhere = fault.region.backend, sorted({*nodes, *(node for twin in twins for node in twin)})
-        ops, origins = (tuple(dict.fromkeys(map(name, everywhere))) for name in (op_name, where))
         options = {
             "broke the fusion": None if alone else remedies.break_fusion,
             "raised to FP32": remedies.raise_precision if remedies.can_raise_precision(everywhere) else None,
@@ -174,10 +182,15 @@ class Repairer:
                 break
         else:
             if self._target.options.require_full_compilation:
-                raise BuildError(f"{ops[0]} in {origins[0]} is at fault, and require_full_compilation keeps it there")
+                culprit = f"{op_name(nodes[0])} in {where(nodes[0])}"
+                raise BuildError(f"{culprit} is at fault, and require_full_compilation keeps it there")
             remedy = f"moved out of {backend}"
             remedies.bar(everywhere, backend, "it was moved to repair the plan")
-        self.repairs.append(Repair(self._plan, ops, origins, len(everywhere), fault.description, remedy))
+        self._record(everywhere, fault.description, remedy)
+
+    def _record(self, nodes: Sequence[Node], fault: str, remedy: str) -> None:
+        ops, origins = (tuple(dict.fromkeys(map(name, nodes))) for name in (op_name, where))
+        self.repairs.append(Repair(self._plan, ops, origins, len(nodes), fault, remedy))
 
     def _helps(self, graph: Graph, fault: _Fault, nodes: Sequence[Node], change: Callable[..., list[Node]]) -> bool:
         trial = graph.copy()

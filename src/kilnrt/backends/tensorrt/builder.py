@@ -8,6 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from kilnrt.backends.base import NO_TF32
 from kilnrt.backends.tensorrt.network import Network
 from kilnrt.backends.tensorrt.progress import interruptible, monitor
 from kilnrt.backends.tensorrt.translate import translate
@@ -37,7 +38,8 @@ def build_plan(
 ) -> tuple[Any, EngineLayout]:
     """The engine as a buffer, and how to call it. `outside` receives weights that the engine takes as inputs."""
     builder, raw = new_network(library)
-    net = Network(library, raw, region.graph, options, allows_tf32(region.graph.calls()))
+    tf32 = allows_tf32(region.graph.calls()) and not any(NO_TF32 in node.meta for node in region.nodes)
+    net = Network(library, raw, region.graph, options, tf32)
     net.outside, net.device = outside, device.to_torch()
     layout = replace(translate(net, region, names), dla_core=device.dla_core, outline=outline(region))
     if options.dump_dir is not None:
