@@ -200,6 +200,11 @@ def test_shapes_alone_and_exported_programs_serve_too():
         assert rows(kilnrt.profile(given, inputs, device="cpu"), "module", module="1.2")[0].flops == 3 * 2 * 16 * 32
 
 
+@pytest.mark.parametrize("held", [torch.eye(4).to_sparse(), torch.tensor(torch.nan).expand(4, 4)])
+def test_buffers_that_cannot_be_written_back(held):
+    assert rows(kilnrt.profile(Function(torch.mm, held=held), (torch.randn(4, 4),)), "op", name="mm")
+
+
 def test_mistakes_are_named():
     model, x = mlp(), torch.randn(2, 16)
     with pytest.raises(KilnError, match="fails on these inputs"):

@@ -10,7 +10,7 @@ from kilnrt.core.device import Device
 from kilnrt.profiler import clock
 from kilnrt.reports import tree
 from kilnrt.reports.profile import Limits, Profile, Span
-from kilnrt.reports.profile_rows import Row, added
+from kilnrt.reports.profile_rows import ROOT, Row, added
 from kilnrt.reports.tree import Branch
 
 K = TypeVar("K", bound=Hashable)
@@ -71,7 +71,7 @@ def _rate(row: Row, limits: Limits) -> None:
 
 def _by_module(modules: Mapping[str, Row], ops: list[Branch]) -> Branch:
     """Children are in the order in which they first ran."""
-    branches = {"": Branch(Row("(model)", "module"))}
+    branches = {"": Branch(Row(ROOT, "module"))}
 
     def branch_of(path: str) -> Branch:
         if path not in branches:

@@ -77,7 +77,6 @@ def _on_cpu(deployed: Deployed, latency: float) -> _Measured:
     with tracer.recording(on_gpu=False):
         for _ in range(repeats_for(count, latency)):
             run()
-    wholes: dict[MarkedStep, Part] = {}
 
     def timed(call: Range) -> Iterator[tuple[Part, float, float]]:
         for step in (step for step in call.children if step.label):
@@ -85,7 +84,7 @@ def _on_cpu(deployed: Deployed, latency: float) -> _Measured:
             for part in (part for part in inner if part.children):
                 yield part.label, part.children[0].start, part.children[-1].end - part.children[0].start
             if not inner:
-                yield wholes.setdefault(step.label, step.label.outline.part([])), step.start, step.duration
+                yield step.label.whole, step.start, step.duration
 
     calls = sorted(tracer.ranges, key=lambda call: call.duration)
     times = medians([{part: duration for part, _, duration in timed(call)} for call in calls])
@@ -122,7 +121,7 @@ def labelled_kernels(direct: Range) -> Iterator[tuple[Part, Activity]]:
             parts = engine_parts(step.step.layers(), [activity.name for activity in outer.activities], step.outline)
             yield from zip(parts, outer.activities, strict=True)
         elif not any(inner.label for inner in outer.children):
-            yield from ((step.outline.part([]), activity) for activity in outer.launched())
+            yield from ((step.whole, activity) for activity in outer.launched())
         for inner in outer.children:
             yield from ((inner.label, activity) for activity in (inner.launched() if inner.label else ()))
 

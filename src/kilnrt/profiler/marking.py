@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -37,6 +37,12 @@ class MarkedStep:
             # Both end with the region's body and then its output.
             pairs = zip(reversed(self.step.module.graph.nodes), reversed(self.step.outline), strict=False)
             self._parts = {node: self.outline.part([op.name]) for node, op in pairs if op.kind != "data"}
+
+    @cached_property
+    def whole(self) -> Part:
+        """For a step that cannot be looked into. With several products in it, no one module answers for its time."""
+        ops = self.outline.ops
+        return self.outline.part(ops if sum(bool(op.flops) for op in ops.values()) <= 1 else ())
 
     def __str__(self) -> str:
         return self.outline.backend

@@ -13,7 +13,7 @@ import torch
 from kilnrt.core import sizes
 from kilnrt.profiler.assembly import tensor_text
 from kilnrt.profiler.observer import precision_of
-from kilnrt.reports.profile_rows import Row
+from kilnrt.reports.profile_rows import ROOT, Row
 from kilnrt.reports.tree import common_path
 from kilnrt.runtime.outline import Op, Result
 
@@ -94,7 +94,7 @@ class Part:
 
     @property
     def origins(self) -> tuple[str, ...]:
-        return tuple(dict.fromkeys(place.module or "(model)" for op in self.telling for place in op.places))
+        return tuple(dict.fromkeys(place.module or ROOT for op in self.telling for place in op.places))
 
     @property
     def name(self) -> str:

@@ -16,13 +16,14 @@ from kilnrt.frontends.capture import capture
 from kilnrt.frontends.source import Source
 from kilnrt.planner.synthetic import choose_fills, generate
 from kilnrt.profiler.trace import Marker
+from kilnrt.reports.profile_rows import ROOT
 
 
 class ModulePath(str):
     """The label of a module's range."""
 
     def __str__(self) -> str:
-        return self[:] or "(model)"
+        return self[:] or ROOT
 
 
 class Subject:
@@ -34,7 +35,8 @@ class Subject:
         given = zip(_examples(source), source.arguments.signature.inputs, strict=True)
         self._inputs = [tensor.to("cpu" if spec.on_host else device, copy=True) for tensor, spec in given]
         self._buffers = [(m, name, b) for m in self.module.modules() for name, b in m.named_buffers(recurse=False)]
-        self._before = [(tensor, tensor.clone()) for tensor in (*self._inputs, *(b for *_, b in self._buffers))]
+        held = [b for *_, b in self._buffers if not nn.parameter.is_lazy(b) and b.layout == torch.strided]
+        self._before = [(tensor, tensor.clone()) for tensor in (*self._inputs, *held)]
 
     def __call__(self) -> Any:
         return self._arguments.call(self.module, self._inputs)
@@ -56,7 +58,7 @@ class Subject:
                 except Exception as error:
                     raise CaptureError(f"The model fails on these inputs: {summary(error)}") from error
                 finally:
-                    self._before = [pair for pair in self._before if not torch.equal(*pair)]
+                    self._before = [pair for pair in self._before if not _same(*pair)]
                     self.reset()
                 yield
             finally:
@@ -87,6 +89,10 @@ def undisturbed(device: torch.device) -> Iterator[None]:
     on_gpu = device.type == "cuda"
     with torch.random.fork_rng([device] * on_gpu), torch.cuda.device(device) if on_gpu else nullcontext():
         yield
+
+
+def _same(a: torch.Tensor, b: torch.Tensor) -> bool:
+    return torch.equal(a, b) or (a.shape == b.shape and bool(((a == b) | (a.isnan() & b.isnan())).all()))
 
 
 def _examples(source: Source) -> list[torch.Tensor]:

@@ -9,7 +9,7 @@ from typing import Any
 import msgspec
 
 from kilnrt.reports import tree
-from kilnrt.reports.profile_rows import Row, common_name, likeness, masked, microseconds
+from kilnrt.reports.profile_rows import ROOT, Row, common_name, likeness, masked, microseconds
 from kilnrt.reports.table import column, listing, tabulate
 
 
@@ -64,8 +64,8 @@ def changes(before: list[Row], after: list[Row], latencies: tuple[float, float])
     for row in after:
         if row.kind == "op":
             times.update(dict.fromkeys(tree.lineage(row.module), row.time_us))
-            for origin in set(row.origins).difference(["(model)", *tree.lineage(row.module)]):
-                homes.setdefault(origin, row.module or "(model)")
+            for origin in set(row.origins).difference([ROOT, *tree.lineage(row.module)]):
+                homes.setdefault(origin, row.module or ROOT)
     rows = [
         Change(
             *(row.name, row.kind, row.depth, row.module, row.type, row.calls, row.time_us, times.get(row.module)),

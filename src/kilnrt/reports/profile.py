@@ -13,7 +13,7 @@ from kilnrt.core.errors import KilnError
 from kilnrt.core.files import atomic_write
 from kilnrt.reports import exports, profile_rows
 from kilnrt.reports.comparison import Comparison, changes
-from kilnrt.reports.profile_rows import Row
+from kilnrt.reports.profile_rows import ROOT, Row
 from kilnrt.reports.table import listing, tabulate
 from kilnrt.reports.text import percent, with_prefix
 
@@ -70,7 +70,7 @@ class Profile:
 
     def table(self, view: str = "summary", **options: Any) -> str:
         """The options are `columns`, `sort`, `match`, `depth`, `top`, `widths` and `width`."""
-        rows = (replace(row, origins=()) if row.origins == (row.module,) else row for row in self.view(view))
+        rows = (replace(r, origins=()) if r.origins == (r.module or ROOT,) else r for r in self.view(view))
         return tabulate(rows, **options)
 
     def compare(self, after: Profile) -> Comparison:

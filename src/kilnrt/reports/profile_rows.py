@@ -11,6 +11,7 @@ from kilnrt.reports import tree
 from kilnrt.reports.table import column
 from kilnrt.reports.text import percent, with_prefix
 
+ROOT = "(model)"
 _NUMBER = re.compile(r"[0-9]{1,18}")
 microseconds = "{:.1f}".format
 
@@ -138,7 +139,7 @@ def layers(rows: list[Row]) -> list[Row]:
     def visit(branch: tree.Branch) -> None:
         row, inner = branch.row, [child for child in branch.children if child.row.kind == "module"]
         ops = [child.row for child in branch.children if child.row.kind == "op"]
-        origins = tuple(dict.fromkeys(origin for op in ops for origin in op.origins if origin != row.module))
+        origins = tuple(dict.fromkeys(origin for op in ops for origin in op.origins if origin != (row.module or ROOT)))
         own = added(row, ops, name=row.module or row.name, depth=0, origins=origins)
         # On the CPU, a module's Python code takes time too.
         own.time_us = row.time_us - sum(child.row.time_us for child in inner)
