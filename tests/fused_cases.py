@@ -101,6 +101,28 @@ def mobile(draw):
     return Function(function, **layers), [(8, draw(3, 14), draw(3, 14))]
 
 
+def enlarging(draw):
+    narrow, wide = draw(1, 12), 8 * draw(1, 4)
+
+    def function(a, up, last, x):
+        x = a(x)
+        larger = up(x).relu() + F.interpolate(x[:, :narrow], scale_factor=(2, 4))
+        pooled = F.avg_pool2d(larger, 2, count_include_pad=False)
+        return last(larger).sigmoid(), pooled.softmax(-1), (x.flatten(1) * 3).softmax(1)
+
+    layers = {
+        "a": nn.Conv2d(8, wide + 8, 1), "up": nn.ConvTranspose2d(wide + 8, narrow, (2, 4), (2, 4)),
+        "last": nn.ConvTranspose2d(narrow, 1, 2, 2, bias=False),
+    }  # fmt: skip
+    return Function(function, **layers), [(8, draw(2, 9), draw(2, 9))]
+
+
+def sequence_first(draw):
+    width = 64 * draw(1, 3)
+    layer = nn.TransformerEncoderLayer(width, 2, 2 * width, norm_first=True)
+    return Function(lambda layer, x: layer((x * 2).transpose(0, 1)), layer=layer), [(draw(2, 70), width)]
+
+
 def elementwise(draw):
     def function(x, y):
         positive, rounded = y.abs() + 0.5, (x * 2).long()
@@ -166,6 +188,8 @@ CASES = {
         attention,
         convolutions,
         mobile,
+        enlarging,
+        sequence_first,
         elementwise,
         bert,
         gpt2,

@@ -10,6 +10,7 @@ from torch.fx import Node
 
 from kilnrt.backends.base import Backend, Saved, Target
 from kilnrt.backends.fused import support
+from kilnrt.backends.fused.enlarging import rewrite_enlargements
 from kilnrt.backends.fused.kernels.tiles import Gpu
 from kilnrt.backends.fused.lowering import Lowering
 from kilnrt.backends.fused.packing import pack_narrow_convolutions
@@ -17,6 +18,7 @@ from kilnrt.backends.fused.tuning import Tuner
 from kilnrt.core.errors import BuildError
 from kilnrt.ir.graph import Graph
 from kilnrt.ir.region import Region
+from kilnrt.passes.constants import fold_constants
 from kilnrt.runtime.kernels import KernelStep
 
 _OLDEST_CAPABILITY = 80
@@ -24,7 +26,10 @@ _OLDEST_CAPABILITY = 80
 
 class FusedBackend(Backend):
     def prepare(self, graph: Graph) -> None:
+        rewrite_enlargements(graph)
         pack_narrow_convolutions(graph)
+        fold_constants(graph)
+        graph.prune()
 
     def refusal(self, graph: Graph, node: Node) -> str | None:
         return support.refusal(graph, node)

@@ -18,6 +18,7 @@ from kilnrt.backends.fused.support import (
     JOINS,
     MEANS,
     NORMS,
+    SOFTMAX,
     is_product,
     is_window,
     is_zero_padding,
@@ -121,7 +122,7 @@ class _Fusion:
     def _choose_kept(self) -> None:
         for node in self.region.nodes:
             reads: Any = []
-            if is_op(node, ATTENTION, aten.any.default, *MEANS):
+            if is_op(node, ATTENTION, SOFTMAX, aten.any.default, *MEANS):
                 self.kept.add(node)
             if is_op(node, ATTENTION):
                 long = usual_count(self.graph, self.graph.shape(node)[2:3]) > _MAX_INLINE_QUERIES
@@ -160,6 +161,8 @@ class _Fusion:
 
     def _readers(self, node: Node) -> int:
         """How many times a value would be computed if it were not stored. Broadcasting it counts as many."""
+        if len(node.users) > 1 and self._uses_meet(node):
+            return 1
         count = 0
         for user in node.users:
             passes_on = is_op(user, *VIEWS) and user in self.inside and user not in self.kept
@@ -169,6 +172,21 @@ class _Fusion:
                 self.graph, self.graph.shape(node)
             )
         return count
+
+    def _uses_meet(self, node: Node) -> bool:
+        """Whether elementwise ops lead all uses of a value to one, so that a kernel computes it once for them all."""
+        waiting = sorted(node.users)
+        for _ in range(_MAX_DEPTH):
+            user = heapq.heappop(waiting)
+            if user not in self.inside or user.target not in ELEMENTWISE:
+                return False
+            if self.graph.shape(user) != self.graph.shape(node) or (waiting and user in self.kept):
+                return False
+            if not waiting:
+                return True
+            for later in set(user.users).difference(waiting):
+                heapq.heappush(waiting, later)
+        return False
 
     def _add_task(self, node: Node) -> None:
         rank = value(node).ndim

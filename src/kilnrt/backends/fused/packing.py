@@ -16,7 +16,6 @@ from kilnrt.backends.fused import support
 from kilnrt.backends.fused.source import ceil_div
 from kilnrt.ir.graph import Graph
 from kilnrt.ir.nodes import arguments, aten
-from kilnrt.passes.constants import fold_constants
 
 PACKED = "channels_last"
 """The key in a node's metadata that asks for it to be stored with its channels innermost."""
@@ -25,13 +24,10 @@ _VECTOR = 8
 
 
 def pack_narrow_convolutions(graph: Graph) -> None:
-    narrow = [node for node in graph.calls(aten.convolution.default) if _is_narrow(graph, node)]
-    for node in narrow:
-        with graph.before(node):
-            graph.replace(node, _packed(graph, node))
-    if narrow:
-        fold_constants(graph)
-        graph.prune()
+    for node in graph.calls(aten.convolution.default):
+        if _is_narrow(graph, node):
+            with graph.before(node):
+                graph.replace(node, _packed(graph, node))
 
 
 def _is_narrow(graph: Graph, node: Node) -> bool:

@@ -16,6 +16,7 @@ from kilnrt.ir.nodes import arguments, aten, dtype_name, is_op, is_size, is_tens
 from kilnrt.ir.symbolic import size_range
 
 ATTENTION = aten.scaled_dot_product_attention.default
+SOFTMAX = aten.softmax.int
 NORMS = (aten.layer_norm.default, aten.rms_norm.default)
 POOLS = (aten.max_pool2d.default, aten.avg_pool2d.default)
 MEANS = (aten.adaptive_avg_pool2d.default, aten.mean.dim)
@@ -26,10 +27,11 @@ LIBRARY_WINS = "library_wins"
 """The key in a node's metadata that says whether PyTorch's own kernel for it was timed as faster."""
 
 _COVERED = {
-    *elementwise.ELEMENTWISE, *VIEWS, *NORMS, *POOLS, *MEANS, *GATHERS, *JOINS, *FILLS, ATTENTION,
+    *elementwise.ELEMENTWISE, *VIEWS, *NORMS, *POOLS, *MEANS, *GATHERS, *JOINS, *FILLS, ATTENTION, SOFTMAX,
     aten.linear.default, aten.convolution.default, aten.arange.default, aten.any.default,
 }  # fmt: skip
 _MAX_SEARCHED = 1 << 18  # One block does the whole search.
+_MAX_SOFTMAX = 1 << 15  # One block holds a whole row.
 _MAX_WINDOW, _MAX_HEAD_WIDTH, _MAX_PARTS = 49, 256, 16
 
 
@@ -94,7 +96,9 @@ def _arguments_fit(graph: Graph, node: Any) -> bool:
     if is_op(node, *POOLS):
         window = given["kernel_size"]
         small = all(isinstance(size, int) for size in window) and max(window) ** 2 <= _MAX_WINDOW
-        plain = given.get("count_include_pad", True) and not given.get("divisor_override")
+        plain = (given.get("count_include_pad", True) or not any(given["padding"])) and not given.get(
+            "divisor_override"
+        )
         averages_a_part = given["ceil_mode"] and is_op(node, aten.avg_pool2d.default)
         return floating and small and plain and result.ndim == 4 and not averages_a_part
     if is_op(node, *MEANS):
@@ -103,6 +107,9 @@ def _arguments_fit(graph: Graph, node: Any) -> bool:
         return floating and spatial and operands[0].ndim == 4 and isinstance(result.shape[1], int)
     if is_op(node, *NORMS):
         return stored and len(given["normalized_shape"]) == 1 and isinstance(graph.shape(node)[-1], int)
+    if is_op(node, SOFTMAX):
+        width = graph.shape(node)[-1] if result.ndim else None
+        return given["dim"] in (-1, result.ndim - 1) and isinstance(width, int) and 1 < width <= _MAX_SOFTMAX
     if is_op(node, ATTENTION):
         shapes = [graph.shape(operand) for operand in node.args[:3]]
         fixed = all(len(s) == 4 and isinstance(s[1], int) and isinstance(s[3], int) for s in shapes)

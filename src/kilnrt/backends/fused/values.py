@@ -267,6 +267,13 @@ class Values(Indexer):
         term, fill = (self.at(node.args[0], index, guards + inside), self.number(node.args[2], value(node).dtype))
         return self.writer.let("tl.where({}, {}, {})", self.writer.mask(inside), term, fill)
 
+    def _softmax(self, node: Any, index: list[Any], guards: Guards) -> Term:
+        """It is always a kernel's root, and that kernel's tile spans the row."""
+        let, column = self.writer.let, index[-1]
+        inside = self.writer.mask(column.bounds) or let("{} >= 0", column)
+        scores = let("tl.where({}, {}, {})", inside, self.at(node.args[0], index), -math.inf)
+        return let("{0} / tl.sum({0}, 1)[:, None]", let("tl.exp({0} - tl.max({0}, 1)[:, None])", scores))
+
     def _arange(self, node: Any, index: list[Index], guards: Guards) -> Term:
         return self.number(index[0], value(node).dtype)
 
@@ -277,5 +284,6 @@ _RULES: dict[Any, Callable[..., Term]] = {
     aten.index.Tensor: Values._index,
     aten.cat.default: Values._cat,
     aten.constant_pad_nd.default: Values._pad,
+    aten.softmax.int: Values._softmax,
     aten.arange.default: Values._arange,
 }

@@ -1,9 +1,10 @@
-"""Any expression that needs no sum across a tile: arithmetic, gathers, pools, depthwise convolutions, norms."""
+"""Any expression that needs no loop: arithmetic, gathers, pools, depthwise convolutions, norms, softmax."""
 
 from __future__ import annotations
 
 from kilnrt.backends.fused.kernels.tiles import Gpu, Tile, write
 from kilnrt.backends.fused.source import Kernel, Writer, ceil_div, power_of_two, product
+from kilnrt.backends.fused.support import SOFTMAX
 from kilnrt.backends.fused.tasks import Schedule, Task
 from kilnrt.backends.fused.values import Values
 from kilnrt.backends.fused.views import usual_count
@@ -20,6 +21,9 @@ def candidates(schedule: Schedule, task: Task, gpu: Gpu) -> list[Tile]:
     shape = schedule.graph.shape(task.root) or (1,)
     width, count = usual_count(schedule.graph, [shape[task.axis]]), usual_count(schedule.graph, shape)
     narrowest = task.sums.group if task.sums else min(power_of_two(width), 16)
+    if task.root.target is SOFTMAX:
+        columns = max(power_of_two(width), narrowest)
+        return [Tile(max(512 // columns, 1), columns, warps=min(max(columns // size, 2), 32)) for size in (512, 1024)]
     widths = [columns for columns in (256, 128, 64, 32, 16, 8, 4, 2, 1) if columns >= narrowest]
     columns = min(widths, key=lambda columns: ceil_div(width, columns) * columns)
     elements = (512, 256) if count < 4096 * gpu.processors else (2048, 1024, 4096)
