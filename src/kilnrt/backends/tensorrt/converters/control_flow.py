@@ -12,22 +12,34 @@ from kilnrt.backends.tensorrt.registry import converter
 from kilnrt.backends.tensorrt.translate import translate_body
 from kilnrt.backends.tensorrt.value import Operand, Value
 from kilnrt.ir.bodies import COND, WHILE_LOOP
+from kilnrt.ir.graph import Graph
 from kilnrt.ir.nodes import is_tensor
 
 
-def _truth(net: Network, predicate: Operand) -> Any:
-    return net.reshape(net.cast(predicate, torch.bool), []).tensor
+def _truth(net: Network, predicate: Operand) -> Value:
+    return net.reshape(net.cast(predicate, torch.bool), [])
+
+
+def _loops(body: Graph) -> bool:
+    """Such a branch might never end on data that was not meant for it."""
+    return bool(body.calls(WHILE_LOOP)) or any(_loops(inner) for c in body.calls(COND) for inner in c.meta["bodies"])
 
 
 @converter(COND)
 def cond(net: Network, predicate: Operand, _: None, __: None, operands: Sequence[Any]) -> list[Value]:
-    conditional, bodies = net.raw.add_if_conditional(), net.node.meta["bodies"]
-    conditional.set_condition(_truth(net, predicate))
+    bodies, enclosing = net.node.meta["bodies"], net.shared("open conditionals", list)
+    if enclosing and net.graph.dims and not any(map(_loops, bodies)):
+        # TensorRT for RTX 1.6 cannot build one conditional within another where sizes vary, so both branches run.
+        branches = [translate_body(net, body, operands) for body in bodies]
+        return [net.where(_truth(net, predicate), a, b) for a, b in zip(*branches, strict=True)]
+    enclosing.append(conditional := net.raw.add_if_conditional())
+    conditional.set_condition(_truth(net, predicate).tensor)
     inner = [  # A branch is whatever reads these inputs, and only it is skipped.
         net.output(conditional.add_input(x.tensor), x.dtype) if is_tensor(node) and x.constant is None else x
         for node, x in zip(bodies[0].inputs, operands, strict=True)
     ]
     branches = [translate_body(net, body, inner) for body in bodies]
+    enclosing.pop()
     return [net.output(conditional.add_output(a.tensor, b.tensor), a.dtype) for a, b in zip(*branches, strict=True)]
 
 
@@ -36,7 +48,8 @@ def while_loop(net: Network, _: None, __: None, carried: Sequence[Value], fixed:
     loop, (condition, body) = net.raw.add_loop(), net.node.meta["bodies"]
     carriers = [loop.add_recurrence(x.tensor) for x in carried]
     states = [net.output(carrier, x.dtype) for carrier, x in zip(carriers, carried, strict=True)]
-    loop.add_trip_limit(_truth(net, *translate_body(net, condition, [*states, *fixed])), net.trt.TripLimit.WHILE)
+    goes_on = _truth(net, *translate_body(net, condition, [*states, *fixed]))
+    loop.add_trip_limit(goes_on.tensor, net.trt.TripLimit.WHILE)
     for carrier, following in zip(carriers, translate_body(net, body, [*states, *fixed]), strict=True):
         carrier.set_input(1, following.tensor)
     return [net.output(loop.add_loop_output(x.tensor, net.trt.LoopOutput.LAST_VALUE), x.dtype) for x in states]
