@@ -14,7 +14,7 @@ import torch
 from torch.fx import Node
 
 from kilnrt.ir.graph import Graph
-from kilnrt.ir.nodes import aten, is_aten, is_op, is_size, is_tensor, is_weight, value
+from kilnrt.ir.nodes import ancestors, aten, is_aten, is_op, is_size, is_tensor, is_weight, value
 from kilnrt.passes.selection import Selector
 
 
@@ -51,6 +51,8 @@ class _Caster:
             trained = is_weight(node) and graph.weights.sources(str(node.target))
             if trained or self.from_data.intersection(node.all_input_nodes):
                 self.from_data.add(node)
+        # One rounding that flips would give the result another length.
+        self.deciding_sizes = set(ancestors(graph.calls(aten.item.default)))
         self.casts: dict[tuple[Node, torch.dtype], Node] = {}
 
     def run(self) -> None:
@@ -82,7 +84,7 @@ class _Caster:
             return None
         if self.fp32_ops(node) or self.precision == torch.float32:
             return torch.float32
-        if self.precision is None:
+        if self.precision is None or node in self.deciding_sizes:
             return None
         packet = node.target.overloadpacket  # type: ignore[union-attr]
         floats = list(filter(_is_float, node.all_input_nodes))

@@ -14,6 +14,7 @@ import torch
 import torch.nn.functional as F
 from torch.fx import Node
 
+from kilnrt.backends.base import NO_TF32
 from kilnrt.backends.fused.source import Index, ceil_div
 from kilnrt.backends.fused.support import NORMS
 from kilnrt.backends.fused.tasks import Buffer, Schedule, Task
@@ -21,6 +22,10 @@ from kilnrt.backends.fused.views import VIEWS, Indexer, groups
 from kilnrt.ir.nodes import allows_tf32, arguments, aten, is_op, value
 
 _WEIGHT_ALIGNMENT = 16
+
+
+def uses_tf32(node: Node) -> bool:
+    return allows_tf32([node]) and NO_TF32 not in node.meta
 
 
 @dataclass(frozen=True)
@@ -116,7 +121,7 @@ class Product:
         weight = self.schedule.weight(self.weight)
         if gain := self.norm and arguments(self.norm)["weight"]:
             weight = (weight.float() * self.schedule.weight(gain)).to(self.dtype)
-        if self.dtype == torch.float32 and allows_tf32([self.node]):
+        if self.dtype == torch.float32 and uses_tf32(self.node):
             weight = _for_tf32(weight)
         return (weight.movedim(1, -1) if self.channels_inner else weight).flatten(1)
 

@@ -12,13 +12,13 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from kilnrt.backends.fused.kernels.operands import Product
+from kilnrt.backends.fused.kernels.operands import Product, uses_tf32
 from kilnrt.backends.fused.kernels.tiles import Gpu, Tile, write
 from kilnrt.backends.fused.source import DATA, LATE, LOOP, Index, Kernel, Term, Writer, ceil_div, product
 from kilnrt.backends.fused.tasks import Buffer, Schedule, Task
 from kilnrt.backends.fused.values import Values
 from kilnrt.backends.fused.views import VIEWS
-from kilnrt.ir.nodes import allows_tf32, is_op, value
+from kilnrt.ir.nodes import is_op, value
 
 _LOOP = """
 {early}
@@ -49,7 +49,7 @@ _EARLY_ELEMENTS = 32
 def dot_precision(node: Node) -> str:
     if value(node).dtype != torch.float32:
         return ""
-    return f', input_precision="{"tf32" if allows_tf32([node]) else "tf32x3"}"'
+    return f', input_precision="{"tf32" if uses_tf32(node) else "tf32x3"}"'
 
 
 def pieces(columns: int) -> list[tuple[int, int]]:
