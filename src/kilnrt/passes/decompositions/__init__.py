@@ -30,7 +30,7 @@ def decomposition(*ops: Any) -> Callable[[F], F]:
 
 def widened(x: torch.Tensor) -> torch.Tensor:
     """In the type in which torch computes a floating-point function of it."""
-    return x if x.dtype == torch.float64 else x.float()
+    return x.to(torch.promote_types(x.dtype, torch.float32))
 
 
 def promoted(a: Any, b: Any) -> tuple[torch.Tensor, torch.Tensor]:

@@ -83,7 +83,7 @@ def atan2(y: Tensor, x: Tensor) -> Tensor:
 
 @decomposition(aten.angle.default)
 def angle(x: Tensor) -> Tensor:
-    x = x if x.is_complex() else widened(x)
+    x = widened(x)
     return torch.where(x.isnan(), x, torch.where(x < 0, math.pi, 0.0))
 
 

@@ -43,8 +43,8 @@ def addmm(net: Network, bias: Value, a: Value, b: Value, beta: float = 1, alpha:
 
 def _fixed_heads(node: Node) -> str | None:
     query, key = value(node.args[0]), value(node.args[1])
-    fixed = [query.shape[-1], *((query.shape[-3], key.shape[-3]) if node.kwargs.get("enable_gqa") else ())]
-    return None if all(isinstance(size, int) for size in fixed) else "its heads vary in number or width"
+    fixed = (query.shape[-3], key.shape[-3]) if node.kwargs.get("enable_gqa") else ()
+    return None if all(isinstance(size, int) for size in fixed) else "its grouped heads vary in number"
 
 
 @converter(aten.scaled_dot_product_attention.default, check=_fixed_heads)
@@ -65,6 +65,8 @@ def attention(
 
 
 def _scaled(query: Value, scale: float | None) -> Value:
+    if scale is None and isinstance(width := query.size(-1), Value):
+        return query * (1 / query.net.unary("SQRT", width.to(torch.float32))).to(query.dtype)
     return query * (query.static_shape[-1] ** -0.5 if scale is None else scale)
 
 
