@@ -82,7 +82,8 @@ def _convert(graph: Graph, node: Node, x: Node, *_: Any) -> Node:
 
 @rule(aten.view.default, aten._unsafe_view.default, aten.reshape.default, aten.view_as.default,
       aten.reshape_as.default, aten.flatten.using_ints, aten.unflatten.int, aten.unsqueeze.default,
-      aten.squeeze.default, aten.squeeze.dim, aten.squeeze.dims, aten.ravel.default, aten.view_copy.default)  # fmt: skip
+      aten.squeeze.default, aten.squeeze.dim, aten.squeeze.dims, aten.ravel.default,
+      aten.view_copy.default)  # fmt: skip
 def _reshape(graph: Graph, node: Node, x: Node, *rest: Any) -> Node | None:
     if graph.depends_on_data(node):
         is_view = is_op(node, aten.view.default, aten._unsafe_view.default)
