@@ -119,6 +119,18 @@ def test_random_draws_keep_their_order(device):
     assert [region.backend for region in explained.regions][:2] == ["tensorrt", "eager"] and fast.report.checks
 
 
+def test_a_rebuilt_file_measures_again_and_draws_its_own_numbers(monkeypatch, tmp_path):
+    install(monkeypatch, inductor=BuiltByTensorRT())
+    model = Function(lambda voice, *given: voice(*given)[0] + torch.rand(1), voice=Voice())
+    inputs = [Input((6, 16)), Input((6,), torch.int64, values=(2, 5))]
+    kilnrt.compile(model, inputs, device="cpu", backends="inductor").save(tmp_path / "model.kiln")
+    monkeypatch.setattr("kilnrt.compiled.loading._mismatch", lambda *_: "it was built elsewhere")
+    loaded = kilnrt.load(tmp_path / "model.kiln", device="cpu")
+    assert "aten.convolution.default" in compiled_ops(loaded.report) and "random" in loaded.report.reference
+    given = torch.randn(6, 16), torch.full([6], 4)
+    assert_close(*(torch.manual_seed(1) and program(*given) for program in (loaded, model)))
+
+
 def test_a_size_from_an_op_with_several_results(device, compile_here):
     def function(x):
         found, counts = torch.unique(x, return_counts=True)

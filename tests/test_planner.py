@@ -75,6 +75,13 @@ def test_a_model_without_inputs(device):
     assert_close(kilnrt.compile(model, (), device=device)(), model())
 
 
+def test_synthetic_lengths_fill_their_axis():
+    model = Function(lambda x, lengths: x * (torch.arange(x.shape[1])[None] < lengths[:, None]))
+    fast = kilnrt.compile(model, [Input((5, Dim("n", max=90))), Input((5,), torch.int64)], device="cpu")
+    lengths = fast.synthetic_inputs((80,))[1]
+    assert lengths[0] == lengths.max() == 80 and 40 <= lengths.min() < 80
+
+
 def test_the_range_of_a_size_that_is_not_monotonic():
     assert size_range(("+", ("%", "n", 3), 1), [Dim("n", min=1, opt=4, max=7)]) == (1, 2, 3)
 

@@ -15,7 +15,7 @@ from kilnrt.backends.tensorrt.registry import CONVERTERS, Converter
 from kilnrt.core.events import PhaseStarted, PlanRepaired
 from kilnrt.ir.nodes import aten, only_user, value
 from kilnrt.ir.origins import origins
-from kilnrt.planner.narrow import failing_alone, shortest_run
+from kilnrt.planner.narrow import fewest
 
 
 def deep(layers=100, odd=(61,), device="cpu"):
@@ -67,15 +67,12 @@ def unbuildable(net, x, *_):
 
 
 @pytest.mark.parametrize("seed", range(20))
-def test_the_searches(seed):
+def test_the_search(seed):
     chooser, tests = random.Random(seed), []
     items = range(chooser.randint(4, 500))
-    start = chooser.randrange(len(items) - 3)
-    run = items[start : start + chooser.randint(1, 3)]
-    assert shortest_run(items, lambda some: tests.append(some) or set(run) <= set(some)) == run
-    assert len(tests) <= 2 * len(items).bit_length() + 6
-    guilty = sorted(chooser.sample(items, 3))
-    assert list(failing_alone(items, lambda some: bool(set(guilty) & set(some)))) == guilty
+    guilty = sorted(chooser.sample(items, chooser.randint(1, 3)))
+    assert fewest(items, lambda some: tests.append(some) or set(guilty) <= set(some)) == guilty
+    assert len(tests) <= 2 * len(guilty) * len(items).bit_length() and all(some == sorted(some) for some in tests)
 
 
 def test_a_wrong_op_among_100_layers_is_moved_alone(monkeypatch, tmp_path):
@@ -105,6 +102,26 @@ def test_a_wrong_fusion_is_broken_and_nothing_moves(monkeypatch):
     assert_close(fast(x := torch.randn(4, 16)), model(x))
     assert backends_of(fast.report) == ["inductor"]
     assert [(r.remedy, r.nodes) for r in fast.report.repairs] == [("broke the fusion", 2), ("broke the fusion", 6)]
+
+
+def test_ops_that_fail_together_need_not_be_neighbours(monkeypatch):
+    class Picky(Faulty):
+        def build(self, region, target):
+            fusable = set(region.nodes) - set(region.outputs)
+            for node in region.nodes:
+                if node.target is aten.maximum.default and fusable.issuperset(node.all_input_nodes):
+                    raise KilnError("It cannot fuse these.")
+            return super().build(region, target)
+
+    def function(layers, x):
+        shared = x.cos()
+        for layer in layers:
+            x = torch.maximum(layer(x), shared)
+        return x
+
+    fast = compiled(monkeypatch, Picky(), Function(function, layers=nn.ModuleList(mlp() for _ in range(8))))
+    (repair,) = fast.report.repairs
+    assert repair.ops == ("aten.cos.default", "aten.linear.default", "aten.maximum.default") and repair.nodes == 3
 
 
 def test_an_op_that_is_wrong_in_fp16_alone_is_raised(monkeypatch):

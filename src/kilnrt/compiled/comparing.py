@@ -71,7 +71,11 @@ def compare(
         if original and (len(original.outputs), len(original.inputs)) != (len(graph.outputs), len(graph.inputs)):
             raise KilnError("The model has other results or buffers than the one that was compiled.")
         with same_draws(checks.draws_random):
-            wanted = source.run(original.signature if original else source.declared_signature(), given)
+            wanted = source.run(
+                original.signature if original else source.declared_signature(),
+                given,
+                draws_on=device if checks.draws_random else None,
+            )
         with same_draws(checks.draws_random):
             results = _differences(contents, wanted, fast._executor.run(data, sizes))
         found = Divergence(source.name, results, "the compiled graph, run in PyTorch", [], None)

@@ -17,11 +17,14 @@ from kilnrt.core.device import Device, DeviceRecord
 from kilnrt.core.errors import BuildError, FileError, KilnError, VerificationError, summary
 from kilnrt.core.events import Events
 from kilnrt.core.options import Options
+from kilnrt.ir.graph import Graph
 from kilnrt.ir.serialize import decode_graph
-from kilnrt.planner.accuracy import coarsest_precision
+from kilnrt.ir.tensors import placed
+from kilnrt.planner.accuracy import Expected, coarsest_precision
+from kilnrt.planner.checks import Check, Checks, same_draws
 from kilnrt.planner.choose import verify_usual
 from kilnrt.planner.parsed import is_opaque
-from kilnrt.planner.plan import restore_step
+from kilnrt.planner.plan import build_plan, restore_step, split
 from kilnrt.reports.report import Report
 from kilnrt.runtime.executor import Executor
 from kilnrt.runtime.program import Instruction, Program
@@ -101,4 +104,19 @@ def _rebuild(
     if options.backends == ("parser",):
         options = replace(options, backends=("tensorrt", "eager"))
     report = Report(str(device.record()), contents.report.precision, notes=[f"Rebuilt on loading, because {reason}."])
+    if checks.draws_random:
+        checks = _answered_by(graph, checks, Target(device, replace(options, cuda_graphs=0), events))
     return plan_model(graph, checks, contents.state, device, options, events, report, started)
+
+
+def _answered_by(graph: Graph, checks: Checks, target: Target) -> Checks:
+    """Another device draws other numbers from the same seed, so the stored answers do not hold there."""
+    eager = build_plan(split(graph, "eager", target.options), target).executor
+
+    def answered(check: Check) -> Check:
+        with same_draws(True):
+            results = eager.run(placed(check.inputs(), checks.signature, target.arrays.device), check.sizes)
+        return replace(check, expected=list(map(Expected.of, results)))
+
+    reference = "the file's graph in PyTorch, since the model draws random numbers"
+    return replace(checks, reference=reference, checks=list(map(answered, checks.checks)))

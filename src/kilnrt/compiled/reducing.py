@@ -25,7 +25,7 @@ from kilnrt.core.options import Options
 from kilnrt.ir.graph import Graph
 from kilnrt.ir.nodes import ancestors, is_computed
 from kilnrt.ir.tensors import to_numpy
-from kilnrt.planner.narrow import shortest_run
+from kilnrt.planner.narrow import fewest
 from kilnrt.planner.probe import operations, part
 
 
@@ -66,7 +66,7 @@ def write_minimal(
                 "No minimal model was written, because these layers are right when they are compiled anew. "
                 "The file was probably built from other weights or other code."
             )
-        run = shortest_run(nodes, fails)
+        run = fewest(nodes, fails)
     module, inputs = cut(run)
     with atomic_write(path) as file:
         torch.export.save(torch.export.export(module, inputs), file)

@@ -16,9 +16,10 @@ from kilnrt.core.errors import BuildError, VerificationError, summary
 from kilnrt.core.events import Events, PlanChosen, PlanDropped, PlanRepaired
 from kilnrt.core.options import Options
 from kilnrt.ir.graph import Graph
+from kilnrt.ir.nodes import aten
 from kilnrt.ir.origins import where
 from kilnrt.ir.tensors import placed
-from kilnrt.planner import mixing
+from kilnrt.planner import mixing, remedies
 from kilnrt.planner.checks import Checks, Mismatch
 from kilnrt.planner.measured import measure, measured_dims
 from kilnrt.planner.parsed import parsed_plan
@@ -90,6 +91,8 @@ class Planner:
         if options.require_full_compilation:
             split(self._graph, "tensorrt", options).require_full()
         self._target.deadline = started + (math.inf if options.time_budget is None else options.time_budget)
+        # A count that is summed from rounded predictions is exact only if every one of them is.
+        remedies.forbid_tf32(remedies.rounded_before_sizes(self._graph, aten.item.default))
         for name in self._names():
             candidate = self._candidates[name] = _Candidate(PlanReport(name))
             if reason := self._reason_to_skip(name):

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable
 from dataclasses import replace
 from functools import cache, partial
 from typing import Any
@@ -125,11 +124,9 @@ class Reference:
         return Check(sizes, seed, inputs, expected, cache(partial(self._losses, inputs, expected)))
 
     def _run(self, inputs: Callable[[], Any], *settings: Any) -> list[Any]:
-        # Each kind of device draws other numbers from one seed.
-        moves = self.checks.draws_random and not settings and self._source.device.type != self._device.type
-        settings = (self._source.dtype, self._device) if moves else settings
-        with same_draws(self.checks.draws_random), _without_tf32() if moves else nullcontext():
-            return self._source.run(self._graph.signature, inputs(), *settings)
+        draws_on = self._device if self.checks.draws_random else None
+        with same_draws(self.checks.draws_random):
+            return self._source.run(self._graph.signature, inputs(), *settings, draws_on=draws_on)  # type: ignore[misc]
 
     def _losses(self, inputs: Callable[[], Any], expected: list[Expected]) -> list[float]:
         """What the source loses at the program's precision, against itself in a wider type."""
@@ -143,17 +140,6 @@ class Reference:
             except Exception:  # The model's code names a type or a device of its own.
                 continue
         return [0.0] * len(expected)
-
-
-@contextmanager
-def _without_tf32() -> Iterator[None]:
-    """A model from the CPU keeps its own precision on the GPU."""
-    convolutions: Any = torch.backends.cudnn.conv  # type: ignore[attr-defined]
-    before, convolutions.fp32_precision = convolutions.fp32_precision, "ieee"
-    try:
-        yield
-    finally:
-        convolutions.fp32_precision = before
 
 
 def _small_sizes(signature: Signature) -> list[Sizes]:

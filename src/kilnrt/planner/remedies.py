@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch.fx import Node
@@ -56,14 +57,19 @@ def raise_precision(graph: Graph, nodes: Sequence[Node]) -> list[Node]:
     return operations(n for n in filter(is_computed, graph.fx.nodes) if n in group or n not in earlier)
 
 
-def rounded_before_sizes(graph: Graph) -> list[Node]:
-    """The products that may be in TF32 and that a size depends on. There, the least rounding can change a shape."""
+def rounded_before_sizes(graph: Graph, *ops: Any) -> list[Node]:
+    """The products that may be in TF32 and that a size depends on: any size, or one that these `ops` give.
+
+    There, the least rounding can change a shape.
+    """
 
     def decides(node: Node) -> bool:
+        if isinstance(value(node), torch.SymFloat | torch.SymBool):
+            return False
         is_first = graph.depends_on_data(node) and not any(map(graph.depends_on_data, node.all_input_nodes))
         return is_first or DECIDES_SIZE in node.meta
 
-    before = ancestors(filter(decides, graph.calls()))
+    before = ancestors(filter(decides, graph.calls(*ops)))
     return [n for n in before if is_op(n, *_PRODUCTS) and value(n).dtype == torch.float32 and NO_TF32 not in n.meta]
 
 

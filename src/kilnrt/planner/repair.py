@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 import math
 import time
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -16,14 +16,14 @@ from torch.fx import Node
 from kilnrt.backends.base import Target
 from kilnrt.core.errors import BuildError, summary
 from kilnrt.ir.graph import Graph
-from kilnrt.ir.nodes import is_weight, op_name, tensors
+from kilnrt.ir.nodes import is_weight, op_name, producer, tensors
 from kilnrt.ir.origins import where
 from kilnrt.ir.region import Region
 from kilnrt.ir.tensors import placed
 from kilnrt.planner import remedies
 from kilnrt.planner.accuracy import LIMITS
 from kilnrt.planner.checks import Checks, Mismatch, same_draws
-from kilnrt.planner.narrow import failing_alone, shortest_run
+from kilnrt.planner.narrow import fewest
 from kilnrt.planner.partition import Partition, arrange
 from kilnrt.planner.plan import Plan, RegionFailed, backends_in, build_step
 from kilnrt.planner.probe import Probe, operations, part
@@ -34,6 +34,7 @@ log = logging.getLogger("kilnrt.repair")
 _MAX_ROUNDS, _MAX_PROBES = 12, 120
 # After this many faults of one op, its other nodes are not tried one by one.
 _REPEATED = 3
+_MAX_PATTERN = 32
 # A part is at fault if it shows this share of its region's error.
 _SHARE = 1 / 8
 
@@ -71,7 +72,7 @@ class Repairer:
         self._plan, self._checks, self._target = plan, checks, target
         self._eager = Target(target.device, target.options, target.events)
         self._rounds = self._probes = self._passed = 0
-        self._runs_seen: defaultdict[Any, list[Node]] = defaultdict(list)
+        self._patterns: dict[Any, set[Node]] = {}
 
     @property
     def is_spent(self) -> bool:
@@ -89,12 +90,15 @@ class Repairer:
             return failure.partition
         fault = self._locate(failure)
         nodes = operations(fault.region.nodes)
-        guilty = self._wrong_alone(graph, fault, nodes) if fault.probe else self._unbuildable(graph, fault, nodes)
+        if fault.probe:
+            guilty, suspects = self._wrong_alone(graph, fault, nodes), []
+        else:
+            guilty, suspects = self._unbuildable(graph, fault, nodes)
         if guilty:
             self._cure(graph, fault, guilty, [], alone=True)
         else:
-            run = shortest_run(nodes, lambda some: not self.is_spent and self._fails(graph, fault, some))
-            self._cure(graph, fault, run, self._twins(graph, run), alone=len(run) == 1)
+            suspects = suspects or self._fewest(graph, fault, nodes)
+            self._cure(graph, fault, suspects, self._twins(graph, suspects), alone=len(suspects) == 1)
         parts = arrange(graph, backends_in(self._plan, options), options)
         if all(region.backend == "eager" for region in parts.regions):
             raise BuildError("the time to narrow it ran out" if self.is_spent else "no part of the model would be left")
@@ -136,42 +140,41 @@ class Repairer:
             return []
         return [node for node, error in errors.items() if error > fault.limit]
 
-    def _unbuildable(self, graph: Graph, fault: _Fault, nodes: list[Node]) -> list[Node]:
-        """A model repeats few kinds of node, so one of each is tried, and the builds are small."""
-        kinds = {node: _kind(graph, node) for node in nodes}
-        samples = sorted({kind: node for node, kind in reversed(kinds.items())}.values())
+    def _unbuildable(self, graph: Graph, fault: _Fault, nodes: list[Node]) -> tuple[list[Node], list[Node]]:
+        """The nodes that fail alone, or else some that fail together.
+
+        A model repeats few kinds of node, so one of each is tried, and the builds are small.
+        """
+        samples = sorted({_kind(graph, node): node for node in reversed(nodes)}.values())
         counts: Counter[Any] = Counter()
-        found = set()
-
-        def fails(some: Sequence[Node]) -> bool:
-            untried = [node for node in some if counts[_family(node)] < _REPEATED]
-            return bool(untried) and not self.is_spent and self._fails(graph, fault, untried)
-
-        for node in failing_alone(samples, fails):
-            found.add(kinds[node])
-            counts[_family(node)] += 1
+        kinds, together = set(), []
+        while samples and not self.is_spent and self._fails(graph, fault, samples):
+            if len(found := self._fewest(graph, fault, samples)) > 1:
+                together = found
+                break
+            kinds.add(_kind(graph, found[0]))
+            counts[_family(found[0])] += 1
             if len(counts) >= _REPEATED and not self._passed:
                 raise BuildError("the back end fails on every op")
-        everywhere = operations(node for node in graph.calls() if node.target in {family[0] for family in counts})
-        return [node for node in everywhere if _kind(graph, node) in found or counts[_family(node)] >= _REPEATED]
+            samples = [node for node in samples if node is not found[0] and counts[_family(node)] < _REPEATED]
+        alike = operations(graph.calls(*(family[0] for family in counts))) if counts else []
+        return [node for node in alike if _kind(graph, node) in kinds or counts[_family(node)] >= _REPEATED], together
 
-    def _twins(self, graph: Graph, run: Sequence[Node]) -> list[Sequence[Node]]:
-        """The other runs of the same ops, once such a run has failed twice: the model repeats the faulty block."""
-        pattern = tuple(map(_family, run))
-        (seen := self._runs_seen[pattern]).extend(run)
-        if len(seen) == len(run):
+    def _fewest(self, graph: Graph, fault: _Fault, nodes: list[Node]) -> list[Node]:
+        return fewest(nodes, lambda some: not self.is_spent and self._fails(graph, fault, some))
+
+    def _twins(self, graph: Graph, nodes: list[Node]) -> list[Node]:
+        """The other nodes that are wired as these are, once such a pattern has failed twice: the model repeats it."""
+        if len(nodes) > _MAX_PATTERN:
             return []
-        nodes = operations(graph.calls())
-        families, taken = tuple(map(_family, nodes)), set(seen)
-        twins: list[Sequence[Node]] = []
-        for start in range(len(nodes)):
-            if families[start : start + len(run)] == pattern and taken.isdisjoint(nodes[start : start + len(run)]):
-                twins.append(nodes[start : start + len(run)])
-                taken.update(twins[-1])
-        return twins
+        pattern = _pattern(nodes[-1], set(nodes))
+        is_new = pattern not in self._patterns
+        self._patterns.setdefault(pattern, set()).add(nodes[-1])
+        ends = [] if is_new else [n for n in graph.calls(nodes[-1].target) if n not in self._patterns[pattern]]
+        return [twin for end in ends for twin in _matched(end, pattern) or ()]
 
-    def _cure(self, graph: Graph, fault: _Fault, nodes: Sequence[Node], twins: list[Any], alone: bool) -> None:
-        backend, everywhere = fault.region.backend, sorted({*nodes, *(node for twin in twins for node in twin)})
+    def _cure(self, graph: Graph, fault: _Fault, nodes: Sequence[Node], twins: list[Node], alone: bool) -> None:
+        backend, everywhere = fault.region.backend, sorted({*nodes, *twins})
         options = {
             "broke the fusion": None if alone else remedies.break_fusion,
             "raised to FP32": remedies.raise_precision if remedies.can_raise_precision(everywhere) else None,
@@ -219,6 +222,26 @@ class Repairer:
 
 def _family(node: Node) -> tuple[Any, ...]:
     return (node.target, *(t.dtype for item in (node, *node.all_input_nodes) for t in tensors(item)))
+
+
+def _pattern(node: Node, among: set[Node]) -> tuple[Any, ...]:
+    """A node's family, and the patterns of those of its inputs that are `among` the suspects. Each counts once."""
+    among.discard(node)
+    inputs = map(producer, node.all_input_nodes)
+    return _family(node), tuple(_pattern(source, among) if source in among else None for source in inputs)
+
+
+def _matched(node: Node, pattern: tuple[Any, ...]) -> list[Node] | None:
+    family, inputs = pattern
+    if _family(node) != family or len(inputs) != len(node.all_input_nodes):
+        return None
+    found = [node]
+    for source, inner in zip(node.all_input_nodes, inputs, strict=True):
+        if inner is not None:
+            if (more := _matched(producer(source), inner)) is None:
+                return None
+            found += more
+    return found
 
 
 def _kind(graph: Graph, node: Node) -> str:

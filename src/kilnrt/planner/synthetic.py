@@ -16,19 +16,26 @@ import torch
 from torch.fx import Node
 
 from kilnrt.core.signature import Signature, Sizes
+from kilnrt.core.sizes import Expr, evaluate
 from kilnrt.ir.graph import Graph
 from kilnrt.ir.nodes import aten, is_op, value
 
 _MOVES = (aten.reshape.default, aten.permute.default, aten.slice.Tensor, aten.expand.default, aten._to_copy.default)
+_COMPARISONS = (aten.lt.Tensor, aten.le.Tensor, aten.gt.Tensor, aten.ge.Tensor)
+_MAX_SETTINGS = 8
 
 
 @dataclass(frozen=True)
 class Fill:
-    """`normal` has the mean `low` and the deviation `high`. `uniform` excludes `high`."""
+    """`normal` has the mean `low` and the deviation `high`. `uniform` excludes `high`.
 
-    kind: Literal["normal", "uniform", "mask"]
+    `length` says how much of an axis of this `size` is in use.
+    """
+
+    kind: Literal["normal", "uniform", "mask", "length"]
     low: float = 0
     high: float = 1
+    size: Any = None
 
 
 def choose_fills(graph: Graph, examples: Sequence[Any], ranges: Sequence[Any]) -> tuple[Fill, ...]:
@@ -36,7 +43,8 @@ def choose_fills(graph: Graph, examples: Sequence[Any], ranges: Sequence[Any]) -
     signature = graph.signature
     given = zip(graph.inputs, signature.inputs, examples, ranges, strict=False)
     fills = [
-        Fill("uniform", *bounds) if bounds else _fill(node, spec.name, example) for node, spec, example, bounds in given
+        Fill("uniform", *bounds) if bounds else _fill(graph, node, spec.name, example)
+        for node, spec, example, bounds in given
     ]
     return (*fills, *(Fill("uniform") for _ in signature.state))
 
@@ -52,6 +60,10 @@ def generate(signature: Signature, fills: Sequence[Fill], sizes: Sizes, seed: in
         elif fill.kind == "mask" and shape:
             lengths = random.randint((shape[-1] + 1) // 2, shape[-1] + 1, (*shape[:-1], 1))
             data = np.arange(shape[-1]) < lengths
+        elif fill.kind == "length":
+            whole = evaluate(fill.size, signature.named(sizes))
+            data = np.asarray(random.randint((whole + 1) // 2, whole + 1, shape))
+            data.flat[:1] = whole
         elif fill.kind == "normal":
             data = random.normal(fill.low, fill.high, shape)
         elif dtype.is_floating_point or dtype.is_complex:
@@ -62,7 +74,7 @@ def generate(signature: Signature, fills: Sequence[Fill], sizes: Sizes, seed: in
     return tensors
 
 
-def _fill(node: Node, name: str, example: torch.Tensor | None) -> Fill:
+def _fill(graph: Graph, node: Node, name: str, example: torch.Tensor | None) -> Fill:
     dtype = value(node).dtype
     known = None if example is None or dtype.is_complex else example.double()
     known = None if known is None or not known.isfinite().any() else known[known.isfinite()]
@@ -72,6 +84,8 @@ def _fill(node: Node, name: str, example: torch.Tensor | None) -> Fill:
         return Fill("mask")
     if not dtype.is_floating_point and (rows := _table_rows(node)):
         return Fill("uniform", 0, min(rows, torch.iinfo(dtype).max))
+    if not dtype.is_floating_point and (size := _masked_size(graph, node)) is not None:
+        return Fill("length", size=size)
     if known is None:
         return (
             Fill("normal")
@@ -84,7 +98,8 @@ def _fill(node: Node, name: str, example: torch.Tensor | None) -> Fill:
         return Fill("uniform", 1 - bound if signed else 0, bound)
     if signed or not largest:
         return Fill("normal", 0, _power_of_two(float(known.abs().median()) * 2))
-    return Fill("uniform", 0, _power_of_two(largest))
+    is_setting = known.numel() <= _MAX_SETTINGS and value(node).ndim <= 1  # Such as a scale, which is seldom near 0.
+    return Fill("uniform", _power_of_two(largest) / 2 * is_setting, _power_of_two(largest))
 
 
 def _power_of_two(number: float) -> float:
@@ -98,6 +113,20 @@ def _table_rows(node: Node) -> int | None:
     for user in node.users:
         if is_op(user, aten.embedding.default):
             rows.append(value(user.args[0]).shape[0])
-        elif is_op(user, *_MOVES):
+        elif is_op(user, *_MOVES, aten.where.self):  # Imported models wrap negative indices with a `where`.
             rows.append(_table_rows(user))
     return min((count for count in rows if isinstance(count, int)), default=None)
+
+
+def _masked_size(graph: Graph, node: Node) -> Expr | None:
+    """The `n` of a mask `arange(n) < lengths` that an input gives the lengths for."""
+    for user in node.users:
+        if is_op(user, *_COMPARISONS):
+            for other in user.all_input_nodes:
+                while is_op(other, *_MOVES):
+                    other = other.all_input_nodes[0]
+                if is_op(other, aten.arange.default):
+                    return graph.shape(other)[0]
+        elif is_op(user, *_MOVES) and (size := _masked_size(graph, user)) is not None:
+            return size
+    return None
