@@ -89,7 +89,7 @@ def test_rows_chosen_by_a_mask_even_none_or_one(device, compile_here, served):
 def test_one_mask_used_twice(device, compile_here):
     def function(x):
         first, second = ((x > 0).nonzero().unbind(1) for _ in range(2))
-        return x.index_put(second, (x[first] * 3).exp().sin())
+        return x.index_put(second, (x[first] * 3).exp().flip(0).sin())
 
     fast = compile_here(Function(function), (torch.randn(8, 8, device=device),))
     assert "aten.sin.default" in compiled_ops(fast.report) and sum("is compiled" in n for n in fast.report.notes) == 1

@@ -23,8 +23,8 @@ X = torch.ones(4, 16)
 
 @pytest.fixture
 def relu_converter(monkeypatch):
-    def register(convert, since=None):
-        monkeypatch.setitem(CONVERTERS, torch.ops.aten.relu.default, [Converter(convert, None, since or {})])
+    def register(convert):
+        monkeypatch.setitem(CONVERTERS, torch.ops.aten.relu.default, [Converter(convert, None, {})])
 
     return register
 
@@ -65,9 +65,10 @@ def test_parallel_branches_share_their_engines():
     assert backends_of(kilnrt.explain(model, (X,))) == ["tensorrt", "eager", "tensorrt"]
 
 
-def test_a_converter_serves_only_its_versions(relu_converter):
-    relu_converter(lambda net, x: x, since={"tensorrt_rtx": (99, 0), "tensorrt": (99, 0)})
-    assert "99.0 or later" in kilnrt.explain(mlp(), (X,), min_block_size=1).refusals[0].reason
+def test_a_converter_serves_only_its_versions(monkeypatch):
+    later = Converter(lambda net, x, amount: x, None, {"tensorrt_rtx": (99, 0), "tensorrt": (99, 0)})
+    monkeypatch.setitem(CONVERTERS, torch.ops.kilnrt_tests.shift.default, [later])
+    assert "99.0 or later" in kilnrt.explain(CustomInTheMiddle().eval(), (X,)).refusals[0].reason
 
 
 def test_a_model_without_inputs(device):

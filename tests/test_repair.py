@@ -121,7 +121,8 @@ def test_ops_that_fail_together_need_not_be_neighbours(monkeypatch):
 
     fast = compiled(monkeypatch, Picky(), Function(function, layers=nn.ModuleList(mlp() for _ in range(8))))
     (repair,) = fast.report.repairs
-    assert repair.ops == ("aten.cos.default", "aten.linear.default", "aten.maximum.default") and repair.nodes == 3
+    assert repair.ops == ("aten.cos.default", "aten.linear.default", "aten.maximum.default")
+    assert repair.nodes == 1 + 1 + 8  # Without any one of its readers, the cosine would be stored.
 
 
 def test_an_op_that_is_wrong_in_fp16_alone_is_raised(monkeypatch):

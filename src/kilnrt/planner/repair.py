@@ -90,10 +90,9 @@ class Repairer:
             return failure.partition
         fault = self._locate(failure)
         nodes = operations(fault.region.nodes)
-        if fault.probe:
-            guilty, suspects = self._wrong_alone(graph, fault, nodes), []
-        else:
-            guilty, suspects = self._unbuildable(graph, fault, nodes)
+        guilty, suspects = (
+            (self._wrong_alone(graph, fault, nodes), []) if fault.probe else self._unbuildable(graph, fault, nodes)
+        )
         if guilty:
             self._cure(graph, fault, guilty, [], alone=True)
         else:
