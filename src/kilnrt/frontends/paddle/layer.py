@@ -92,7 +92,7 @@ def _flat(layer: Any, arguments: Arguments, structures: list[Structure]) -> Any:
     def flat(result: Any) -> list[Any]:
         structure, tensors = _taken_apart(result)
         structures.append(structure)
-        return tensors
+        return list(map(paddle.assign, tensors))  # Saving drops a last `x + 1`, which it takes for a copy.
 
     class Flat(paddle.nn.Layer):  # type: ignore[misc,name-defined]
         def forward(self, *tensors: Any) -> list[Any]:

@@ -18,6 +18,7 @@ from kilnrt.frontends.paddle.scope import Program, Scope, Step, declared_shape, 
 
 _NOTES = re.compile(r"op_(role|role_var|namescope|callstack|device)|with_quant_attr|use_(mkldnn|onednn|cudnn)")
 _SCALAR_FIELDS = {1: "bool", 2: "long", 3: "double"}
+_PADDLE_3 = 3_000_000
 _NO_EFFECT = ("assert", "shadow_output")
 
 
@@ -52,12 +53,12 @@ def read_legacy(data: bytes) -> Program:
     message = schema.parse("Program", data)
     if not message.blocks or not message.blocks[0].ops:
         raise Malformed("it holds no ops, so it is no Paddle program")
-    return _Reader(message.blocks).read()
+    return _Reader(message.blocks, message.writer.number).read()
 
 
 class _Reader:
-    def __init__(self, blocks: Sequence[Any]) -> None:
-        self._blocks = blocks
+    def __init__(self, blocks: Sequence[Any], writer: int) -> None:
+        self._blocks, self._writer = blocks, writer
         self._variables = {_text(variable.name): variable for block in blocks for variable in block.variables}
         self._program = Program(is_pir=False)
         self._entered: set[int] = set()
@@ -77,11 +78,14 @@ class _Reader:
         program.main = Block([declared.name for declared in program.inputs], scope.nodes, outputs)
         return program
 
-    def _declared(self, name: str) -> Declared:
+    def _tensor(self, name: str) -> Any:
         variable = self._variables.get(name)
         if variable is None or variable.type.kind != schema.DENSE_TENSOR:
             raise Malformed(f"{name!r:.80} is not a dense tensor")
-        tensor = variable.type.dense.tensor
+        return variable.type.dense.tensor
+
+    def _declared(self, name: str) -> Declared:
+        tensor = self._tensor(name)
         return Declared(name, dtype_of(tensor.dtype), declared_shape(tensor.shape))
 
     def _block(self, index: int, scope: Scope) -> Scope:
@@ -143,6 +147,8 @@ class _Reader:
             node.inputs = [scope.add("align", pair, node, axis=op.attributes["axis"]) for pair in ((x, y), (y, x))]
         renames = dict(pair.split("=") for pair in form.renames.split())
         attributes = op.attributes | {new: op.attributes[old] for old, new in renames.items() if old in op.attributes}
+        if op.type == "range":  # Only its variables tell its type.
+            attributes["dtype"] = self._tensor(op.one("Start")).dtype
         try:
             attributes |= form.adjust(attributes) if form.adjust else {}
         except (ValueError, TypeError, AttributeError):
@@ -157,6 +163,8 @@ class _Reader:
                 node.inputs[position] = _gathered(value.names, node, scope)
             else:
                 node.attributes[name] = (None if value == -1 else dtype_of(value)) if name.endswith("dtype") else value
+        if form.op in ("strided_slice", "set_value") and self._writer < _PADDLE_3:
+            self._reach_the_front(node.attributes)
         scope.nodes.append(node)
         for slot in form.outputs.split():
             variables = op.outputs.get(slot.rstrip("*"), [])
@@ -168,6 +176,16 @@ class _Reader:
                 )
             else:
                 node.outputs.append(scope.write(variables[0]) if variables else None)
+
+    def _reach_the_front(self, attributes: dict[str, Any]) -> None:
+        """Paddle 2 writes x[::-1] with the end -1, which Paddle 3 takes for the last element."""
+        ends, steps = attributes.get("ends"), attributes.get("strides", attributes.get("steps"))
+        for axis, (end, step) in enumerate(
+            zip(ends, steps, strict=False) if isinstance(ends, list) and isinstance(steps, list) else ()
+        ):
+            if end == -1 and isinstance(step, int) and step < 0:
+                attributes["ends"][axis] = 1 - 2**31
+                self._program.misread = "it misreads the reversed slices that Paddle 2 wrote"
 
     def _operand(self, op: _Op, slots: str, node: Node, scope: Scope) -> str | None:
         for slot in slots.split("|"):
@@ -204,7 +222,7 @@ class _Reader:
             block.variables.add(name=kind, type={"kind": code}, persistable=True)
             for slot in slots:
                 for position, original in enumerate(slot.variables):
-                    self._declared(original)
+                    self._tensor(original)
                     column = len(ends[kind])
                     slot.variables[position] = name = f"{kind}_{column}"
                     block.variables.add(name=name, type=self._variables[original].type)

@@ -43,13 +43,6 @@ def _values(given: Attributes) -> Attributes:
     return {"values": next((given[name] for name in names if given.get(name)), [])}
 
 
-def _sizes_from_scale(given: Attributes) -> Attributes:
-    """The first resize ops have one scale, which only gives the size."""
-    scale = given.get("scale", 0)
-    scales = scale if isinstance(scale, list) else [scale] if scale > 0 else []
-    return {"scale": scales, "recompute_scale": True}
-
-
 _UNARY = """abs acos acosh asin asinh assign atan atanh bitwise_not ceil celu channel_shuffle cos cosh cumprod cumsum
     elu erf exp expm1 flip floor gelu log log10 log1p log2 log_softmax logical_not logit logsigmoid maxout p_norm pad
     pixel_shuffle pixel_unshuffle reciprocal relu round rsqrt selu share_data shuffle_channel sigmoid sign silu sin
@@ -78,8 +71,7 @@ FORMS: dict[str, Form] = {
         f"reduce_{op}": Form(op, "X", "Out", "dim=axis keep_dim=keepdim out_dtype=dtype", _reduced_axes)
         for op in _REDUCTIONS
     },
-    **{f"{kind}_interp_v2": Form(f"{kind}_interp", _RESIZED, "Out", _LAYOUT) for kind in _RESIZES},
-    **{f"{kind}_interp": Form(f"{kind}_interp", _RESIZED, "Out", _LAYOUT, _sizes_from_scale) for kind in _RESIZES},
+    **{f"{kind}_interp{v}": Form(f"{kind}_interp", _RESIZED, "Out", _LAYOUT) for kind in _RESIZES for v in ("", "_v2")},
     **{
         name: Form(name, "Input Filter", "Output")
         for kind in ("conv2d", "conv3d", "depthwise_conv2d")
@@ -87,9 +79,8 @@ FORMS: dict[str, Form] = {
     },
     **{name: Form(name, "X Scale ZeroPoint", "Y") for name in ("quantize_linear", "dequantize_linear")},
     **{
-        name: Form(name, "X", "Out OutScale")
-        for kind in ("fake_quantize", "fake_channel_wise_quantize")
-        for name in (f"{kind}_abs_max", f"{kind}_dequantize_abs_max")
+        f"fake_{kind}_abs_max": Form(f"fake_{kind}_abs_max", "X", "Out OutScale")
+        for kind in ("quantize", "quantize_dequantize", "channel_wise_quantize_dequantize")
     },
     **{
         f"fake_quantize_{kind}_abs_max": Form(f"fake_quantize_{kind}_abs_max", "X InScale")
@@ -127,9 +118,11 @@ FORMS: dict[str, Form] = {
     "fill_constant": Form("full", "ShapeTensor|ShapeTensorList* ValueTensor", adjust=_exact_value),
     "fill_constant_batch_size_like": Form("full_batch_size_like", "Input", adjust=_exact_value),
     "fill_zeros_like": Form("full_like", adjust=_setting(value=0)),
+    "flash_attn": Form("flash_attn", "q k v fixed_seed_offset attn_mask", "out"),
     "flatten": Form("flatten2"),
     "flatten2": Form("flatten2"),
     "flatten_contiguous_range": Form("flatten"),
+    "frobenius_norm": Form("frobenius_norm", renames="dim=axis"),
     "full_int_array": Form("full_int_array", ""),
     "fused_bias_dropout_residual_layer_norm": Form(
         "fused_bias_dropout_residual_layer_norm", "X Residual Bias LnScale LnBias", "Y"
@@ -143,6 +136,7 @@ FORMS: dict[str, Form] = {
     "hard_sigmoid": Form("hardsigmoid"),
     "hard_swish": Form("hardswish"),
     "increment": Form("increment", renames="step=value"),
+    "index_add": Form("index_add", "X Index AddValue"),
     "index_put": Form("index_put", "x indices* value", "out"),
     "index_sample": Form("index_sample", "X Index"),
     "index_select": Form("index_select", "X Index", renames="dim=axis"),
@@ -152,6 +146,7 @@ FORMS: dict[str, Form] = {
     "isnan_v2": Form("isnan"),
     "layer_norm": Form("layer_norm", "X Scale Bias", "Y"),
     "leaky_relu": Form("leaky_relu", renames="alpha=negative_slope"),
+    "lerp": Form("lerp", "X Y Weight"),
     "linear_v2": Form("linear_v2", "input weight bias", "out"),
     "linspace": Form("linspace", "Start Stop Num"),
     "lod_array_length": Form("array_length"),
@@ -163,6 +158,7 @@ FORMS: dict[str, Form] = {
     "matmul": Form("legacy_matmul", "X Y", renames="transpose_X=transpose_x transpose_Y=transpose_y"),
     "matmul_v2": Form("matmul", "X Y", renames="trans_x=transpose_x trans_y=transpose_y"),
     "max_pool2d_with_index": Form("max_pool2d_with_index", "X", "Out Mask", "ksize=kernel_size"),
+    "max_pool3d_with_index": Form("max_pool3d_with_index", "X", "Out Mask", "ksize=kernel_size"),
     "mean": Form("mean"),
     "meshgrid": Form("meshgrid", "X*", "Out*"),
     "moving_average_abs_max_scale": Form("moving_average_abs_max_scale"),
@@ -189,6 +185,7 @@ FORMS: dict[str, Form] = {
     "reshape": Form("reshape", "X ShapeTensor*|Shape"),
     "reshape2": Form("reshape", "X ShapeTensor*|Shape"),
     "reverse": Form("flip"),
+    "rms_norm": Form("rms_norm", "x scale", "y"),
     "rnn": Form("rnn", "Input PreState* WeightList* SequenceLength", "Out - State*"),
     "roi_align": Form("roi_align", "X ROIs RoisNum"),
     "roll": Form("roll", "X ShiftsTensor"),
@@ -201,7 +198,7 @@ FORMS: dict[str, Form] = {
         "set_value", "Input StartsTensorList* EndsTensorList* StepsTensorList* ValueTensor", adjust=_values
     ),
     "shape": Form("shape", "Input"),
-    "shape64": Form("shape64", "Input"),
+    "shape64": Form("shape64", "input", "out"),
     "size": Form("numel", "Input"),
     "slice": Form("slice", _RANGES),
     "softshrink": Form("softshrink", renames="lambda=threshold"),
@@ -211,6 +208,7 @@ FORMS: dict[str, Form] = {
     "stack": Form("stack", "X*", "Y"),
     "strided_slice": Form("strided_slice", f"{_RANGES} StridesTensor|StridesTensorList*"),
     "sum": Form("add_n", "X*"),
+    "swiglu": Form("swiglu", "x y", "out"),
     "sync_batch_norm": Form("batch_norm", "X Mean Variance Scale Bias", "Y", _LAYOUT),
     "take_along_axis": Form("take_along_axis", "Input Index", "Result", "Axis=axis"),
     "tensor_array_to_tensor": Form("array_to_tensor", "X", "Out OutIndex"),
@@ -225,6 +223,7 @@ FORMS: dict[str, Form] = {
     "unsqueeze": Form("unsqueeze", "X AxesTensor|AxesTensorList*", renames="axes=axis"),
     "unsqueeze2": Form("unsqueeze", "X AxesTensor|AxesTensorList*", renames="axes=axis"),
     "unstack": Form("unstack", "X", "Y*"),
+    **{name: Form(name, "x", "out") for name in ("rint", "std", "var")},
     "where": Form("where", "Condition X Y"),
     "where_index": Form("nonzero", "Condition"),
     "write_to_array": Form("array_write", "Out X I"),

@@ -116,6 +116,8 @@ class _Reader:
     def read(self, block: _Block) -> Program:
         scope, program = Scope(), self._program
         self._block(block, scope)
+        if "dequantize_linear" in program.op_names:
+            program.misread = "in a PIR program, its dequantize_linear quantises instead"
         program.inputs = [declared for _, declared in sorted(self._columns, key=lambda pair: pair[0])]
         fetched = sorted(self._fetched, key=lambda item: item[0])
         program.results, outputs = [name for _, name, _ in fetched], [value for *_, value in fetched]

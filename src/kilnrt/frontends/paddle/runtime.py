@@ -51,6 +51,8 @@ class Paddle:
             return "Paddle"
 
     def load(self) -> Run:
+        if self._program.misread:
+            raise CaptureError(self._program.misread)
         parameters = self._files.parameters if self._program.parameters else None
         return _predictor(self._program, self._files.program.read_bytes(), parameters)
 

@@ -11,7 +11,8 @@ from kilnrt.core.errors import CaptureError
 
 # Each field is name=number:type, with * for a repeated one.
 _MESSAGES = {
-    "Program": "blocks=1:Block*",
+    "Program": "blocks=1:Block* writer=4:Version",
+    "Version": "number=1:int64",
     "Block": "index=1:int32 parent=2:int32 variables=3:Variable* ops=4:Op*",
     "Variable": "name=1:string type=2:Type persistable=3:bool",
     "Type": "kind=1:int32 dense=3:Dense array=4:Dense",

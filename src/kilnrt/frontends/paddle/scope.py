@@ -24,7 +24,10 @@ class Step:
 
 @dataclass
 class Program:
-    """What both readers give. `steps` makes, for a node's name, a program that holds only that op."""
+    """What both readers give. `steps` makes, for a node's name, a program that holds only that op.
+
+    `misread` says what Paddle 3 itself gets wrong in this program, which rules it out as the reference.
+    """
 
     is_pir: bool
     inputs: list[Declared] = field(default_factory=list)
@@ -33,6 +36,7 @@ class Program:
     main: Block = field(default_factory=lambda: Block([], [], []))
     op_names: set[str] = field(default_factory=set)
     steps: dict[str, Callable[[], Step]] = field(default_factory=dict)
+    misread: str = ""
 
 
 class Scope:

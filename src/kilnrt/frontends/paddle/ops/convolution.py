@@ -10,7 +10,7 @@ from torch.nn import functional as F
 from kilnrt.frontends.imported import windows
 from kilnrt.frontends.imported.resize import resize
 from kilnrt.frontends.imported.table import Unsupported
-from kilnrt.frontends.paddle.ops.table import channels_first, has_channels_last, op
+from kilnrt.frontends.paddle.ops.table import channels_first, has_channels_last, is_exactly, op
 
 _FUSED_ACTIVATIONS = {
     "identity": lambda x: x, "relu": F.relu, "relu6": F.relu6, "sigmoid": torch.sigmoid, "tanh": torch.tanh,
@@ -196,19 +196,21 @@ def interpolate(
     interp_method: str = "bilinear",
     align_corners: bool = True,
     align_mode: int = 1,
-    recompute_scale: bool = False,
 ) -> Tensor:
     rank, mode = x.ndim - 2, _RESIZES[interp_method]
     scales = None if size_tensor else scale_tensor or scale or None
     scales = scales * rank if scales and len(scales) == 1 else scales
     scales = scales[:rank] if scales and min(scales) > 0 else None
     halves = mode == "cubic" or (mode == "linear" and align_mode == 0)
-    coordinates = "align_corners" if align_corners else "pytorch_half_pixel" if halves else "asymmetric"
+    centred = "pytorch_half_pixel" if interp_method == "bilinear" else "half_pixel"  # They differ at a size of 1.
+    coordinates = "align_corners" if align_corners else centred if halves else "asymmetric"
 
     def resample(x: Tensor) -> Tensor:
         scaled = scales and [_scaled(size, factor) for size, factor in zip(x.shape[2:], scales, strict=True)]
         sizes = size_tensor or out_size or scaled or [out_d, out_h, out_w][-rank:]
-        factors = [1.0, 1.0, *scales] if scales and not (recompute_scale or align_corners) else None
+        if mode == "cubic" and not align_corners and any(is_exactly(size, 1) for size in sizes):
+            raise Unsupported("a size of 1, for which Paddle samples outside the image")
+        factors = [1.0, 1.0, *scales] if scales and not align_corners else None
         rounding = "round_prefer_ceil" if align_corners else "floor"
         return resize(x, [*x.shape[:2], *sizes], factors, mode, coordinates, rounding)
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from kilnrt.frontends.imported import values
-from kilnrt.frontends.imported.table import Number, Shaped
+from kilnrt.frontends.imported.table import Number, Scalar, Shaped
 from kilnrt.frontends.paddle.ops.elementwise import as_type
 from kilnrt.frontends.paddle.ops.table import op
 
@@ -31,7 +31,7 @@ def numel(x: Shaped) -> Any:
 
 
 @op("full")
-def full(shape: list[int], value: Number = 0.0, dtype: torch.dtype = torch.float32) -> Tensor:
+def full(shape: list[int], value: Scalar = 0.0, dtype: torch.dtype = torch.float32) -> Tensor:
     value = as_type(value, dtype)
     if isinstance(value, Tensor):
         return value.expand(shape)
@@ -42,12 +42,12 @@ def full(shape: list[int], value: Number = 0.0, dtype: torch.dtype = torch.float
 
 
 @op("full_with_tensor")
-def full_with_tensor(value: Number, shape: list[int], dtype: torch.dtype = torch.float32) -> Tensor:
+def full_with_tensor(value: Scalar, shape: list[int], dtype: torch.dtype = torch.float32) -> Tensor:
     return full(shape, value, dtype)
 
 
 @op("full_like")
-def full_like(x: Shaped, value: Number = 0.0, dtype: torch.dtype | None = None) -> Tensor:
+def full_like(x: Shaped, value: Scalar = 0.0, dtype: torch.dtype | None = None) -> Tensor:
     return full(list(x.shape), value, dtype or x.dtype)
 
 

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kilnrt.frontends.imported.table import Number, Operand, Shaped
+from kilnrt.frontends.imported.table import Number, Operand, Scalar, Shaped
 from kilnrt.frontends.paddle.ops.table import is_exactly, op
 
 _UNARY = """abs acos acosh asin asinh atan atanh bitwise_not cos cosh erf exp expm1 isfinite isinf isnan log log10
@@ -74,7 +74,7 @@ def add_n(inputs: list[Tensor]) -> Tensor:
 
 
 @op("pow")
-def power(x: Tensor, y: Number = 1.0) -> Tensor:
+def power(x: Tensor, y: Scalar = 1.0) -> Tensor:
     return x ** as_type_of(x, y)
 
 
@@ -86,7 +86,7 @@ def round_(x: Tensor, decimals: int = 0) -> Tensor:
 
 
 @op("scale")
-def scale(x: Tensor, scale: Number = 1.0, bias: Number = 0.0, bias_after_scale: bool = True) -> Tensor:
+def scale(x: Tensor, scale: Scalar = 1.0, bias: Number = 0.0, bias_after_scale: bool = True) -> Tensor:
     factor, shift = as_type_of(x, scale), as_type_of(x, bias)
     y = x if bias_after_scale or is_exactly(shift, 0) else x + shift
     y = y if is_exactly(factor, 1) else y * factor
@@ -99,7 +99,7 @@ def increment(x: Tensor, value: Number = 1.0) -> Tensor:
 
 
 @op("clip")
-def clip(x: Tensor, min: Number, max: Number) -> Tensor:
+def clip(x: Tensor, min: Scalar, max: Scalar) -> Tensor:
     """Paddle gives a missing bound as the largest number of 32 bits, which clips infinities too."""
     limits = torch.finfo(x.dtype) if x.is_floating_point() else torch.iinfo(x.dtype)
     low = None if isinstance(min, int | float) and min < limits.min else as_type_of(x, min)
@@ -120,7 +120,7 @@ def where(condition: Tensor, x: Tensor, y: Tensor) -> Tensor:
 
 
 @op("masked_fill")
-def masked_fill(x: Tensor, mask: Tensor, value: Number) -> Tensor:
+def masked_fill(x: Tensor, mask: Tensor, value: Scalar) -> Tensor:
     return torch.where(mask, as_type_of(x, value), x)
 
 

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from kilnrt.frontends.paddle.ops.activation import dropout
-from kilnrt.frontends.paddle.ops.table import along, channels_first, has_channels_last, op
+from kilnrt.frontends.paddle.ops.table import along, channels_first, op
 
 
 @op("batch_norm", "sync_batch_norm")
@@ -35,7 +35,7 @@ def batch_norm(
 
 @op("affine_channel")
 def affine_channel(x: Tensor, scale: Tensor, bias: Tensor, data_layout: str = "NCHW") -> Tensor:
-    axis = -1 if has_channels_last(data_layout) else 1
+    axis = 1 if data_layout == "NCHW" else -1
     return x * along(scale, axis, x.ndim) + along(bias, axis, x.ndim)
 
 

@@ -79,9 +79,7 @@ def dequantize_linear(
 
 def _by_own_range(name: str, per_channel: bool, restores: bool) -> None:
     @op(name)
-    def quantize(
-        x: Tensor, bit_length: int = 8, round_type: int = 1, quant_axis: int = 0, is_test: bool = True
-    ) -> tuple[Tensor, Tensor]:
+    def quantize(x: Tensor, bit_length: int = 8, round_type: int = 1, quant_axis: int = 0) -> tuple[Tensor, Tensor]:
         scale = x.transpose(0, quant_axis).reshape(x.shape[quant_axis], -1) if per_channel else x.reshape(1, -1)
         scale = scale.abs().amax(1)
         spread, largest = _spread(scale, x, quant_axis if per_channel else -1), _largest(bit_length)
@@ -91,7 +89,6 @@ def _by_own_range(name: str, per_channel: bool, restores: bool) -> None:
 
 _by_own_range("fake_quantize_abs_max", per_channel=False, restores=False)
 _by_own_range("fake_quantize_dequantize_abs_max", per_channel=False, restores=True)
-_by_own_range("fake_channel_wise_quantize_abs_max", per_channel=True, restores=False)
 _by_own_range("fake_channel_wise_quantize_dequantize_abs_max", per_channel=True, restores=True)
 
 
