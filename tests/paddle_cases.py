@@ -1,5 +1,6 @@
 """Small Paddle programs that together hold every op of the table. Each is a function and its inputs."""
 
+# ruff: noqa: E501
 from dataclasses import dataclass
 from functools import partial
 
@@ -95,8 +96,8 @@ ELEMENTWISE = {
     "round to decimals": case(lambda x: [paddle.round(x, 1), C.rint(x)], X),
     "arithmetic": case(each("add subtract multiply divide maximum minimum fmax fmin remainder"), X, ROW),
     "angles": case(lambda x: paddle.atan2(x, x.cos()), X),
-    "integers": case(lambda x: each("add subtract multiply floor_divide remainder maximum")(x, parameter(DIVISORS)), BIG),
-    "integer division": case(lambda x: C.divide(x, parameter(DIVISORS)), integers(3, 5)),
+    "integers": case(lambda x: each("add subtract multiply floor_divide remainder maximum")(x, constant(DIVISORS)), BIG),
+    "integer division": case(lambda x: C.divide(x, constant(DIVISORS)), integers(3, 5)),
     "numbers": case(lambda x: [(x + 2).abs(), 2 - x, x * 0.5, x / 3, 3 / x, -x, x**2, x % 2, x > 1], X),
     "integers and numbers": case(lambda x: [(x + 2).abs(), x * 3, x // 2, x % 32, x * 0.5, -x], integers(3, 5)),
     "powers": case(lambda x, y: [paddle.pow(x, y), paddle.pow(x, 1.5), 2**x], uniform(3, 5), ROW),

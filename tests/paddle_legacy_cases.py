@@ -1,8 +1,24 @@
 """Programs in the legacy form. Paddle 3 still runs its ops, but many of its functions no longer write them."""
 
+# ruff: noqa: E501
 import numpy as np
 from paddle_cases import (
-    CASES, COUNTS, IMAGE, RANGE, RANGES, ROW, F, X, array, boxes, case, constant, fixed, flags, integers, normal, uniform, weight,
+    CASES,
+    IMAGE,
+    RANGE,
+    RANGES,
+    ROW,
+    F,
+    X,
+    array,
+    boxes,
+    case,
+    fixed,
+    flags,
+    integers,
+    normal,
+    uniform,
+    weight,
 )  # fmt: skip
 from paddle_support import paddle, raw, unchecked
 
@@ -64,7 +80,7 @@ LEGACY = {name.strip(): CASES[name.strip()] for name in STILL_WRITTEN.split(";")
         sigmoid silu softmax softplus softsign stanh swish"""), X),
     "settings": case(several(unary("leaky_relu elu", alpha=0.3), unary("maxout", groups=2), unary("mish", threshold=2.0)), IMAGE),
     "tests": case(unary("isnan_v2 isinf_v2 isfinite_v2", "Out:bool"), array([[1, np.nan, np.inf]] * 2, "float32")),
-    "arithmetic": case(binary(" ".join(f"elementwise_{n}" for n in "add sub mul div max min mod fmax fmin".split())), X, ROW),
+    "arithmetic": case(binary(" ".join(f"elementwise_{n}" for n in ("add", "sub", "mul", "div", "max", "min", "mod", "fmax", "fmin"))), X, ROW),
     "at an axis": case(lambda x, y: binary("elementwise_add elementwise_div", axis=1)(x, y) + binary("elementwise_sub", axis=1)(y, x), X, normal(4)),
     "integers": case(binary("elementwise_floordiv bitwise_and bitwise_or bitwise_xor", "Out:int64"), integers(3, 2), array([3, -2])),
     "comparisons": case(binary("equal not_equal less_than less_equal greater_than greater_equal", "Out:bool"), integers(3, 9, high=-6), integers(9, high=-6)),
@@ -77,7 +93,7 @@ LEGACY = {name.strip(): CASES[name.strip()] for name in STILL_WRITTEN.split(";")
     "seldom written": fixed(lambda x, y: [
         *raw("acosh", {"X": paddle.scale(x, 1.0, 2.0)}), *raw("atan2", {"X1": x, "X2": y}), *binary("dot")(x, y),
         *raw("lerp", {"X": x, "Y": y, "Weight": x}), *raw("addmm", {"Input": x, "X": y, "Y": weight(5, 5)}, Alpha=2.0, Beta=0.5),
-        *raw("linear_v2", {"input": x, "weight": weight(5, 2), "bias": weight(2)}, "out"), *raw("swiglu", {"x": x, "y": y}, "out"),
+        *raw("linear_v2", {"input": x, "weight": weight(5, 2), "bias": weight(2)}, "out", transpose_weight=False), *raw("swiglu", {"x": x, "y": y}, "out"),
         *raw("reshape", {"X": x}, shape=[5, 3]), *raw("transpose", {"X": x}, axis=[1, 0]),
     ], uniform(3, 5), uniform(3, 5)),
     "first resizes": case(unary("bilinear_interp", scale=1.6, align_corners=False, align_mode=0), IMAGE),

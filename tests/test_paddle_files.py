@@ -93,7 +93,9 @@ def test_no_paddle_is_needed(program, tmp_path):
     np.savez(tmp_path / "data.npz", x=IMAGE, y=wanted(program)[0])
     code = """if True:
         import sys
-        sys.modules["paddle"] = None
+        from importlib.machinery import PathFinder
+        find = PathFinder.find_spec
+        PathFinder.find_spec = lambda name, *rest: None if name == "paddle" else find(name, *rest)
         import kilnrt, numpy
         data = numpy.load(sys.argv[2])
         fast = kilnrt.compile(sys.argv[1], [data["x"]], device="cpu")

@@ -1,7 +1,5 @@
 """Whole Paddle models: live layers, the model zoo, and ops from outside the table."""
 
-import json
-
 import numpy as np
 import pytest
 import torch
@@ -196,11 +194,10 @@ def test_paddle_never_runs_an_op_that_reaches_files(tmp_path):
     saved_whole(tmp_path / "model")
     fast = kilnrt.compile(tmp_path / "model", device="cpu")
     assert "'save' can reach beyond the model" in fast.report.reference and not (tmp_path / "written").exists()
-    step = json.loads(front_end.read(tmp_path / "model").runtime.describe(*next(
-        (node, []) for node in front_end.read(tmp_path / "model").main.nodes if node.op == "save"
-    )))  # fmt: skip
+    model = front_end.read(tmp_path / "model")
+    step = model.runtime.describe(next(node for node in model.main.nodes if node.op == "save"), [])
     with pytest.raises(kilnrt.KilnError, match="never run"):
-        front_end.run_step(json.dumps(step), [torch.from_numpy(X)])
+        front_end.run_step(step, [torch.from_numpy(X)])
     assert not (tmp_path / "written").exists()
 
 

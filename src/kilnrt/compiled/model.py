@@ -136,8 +136,8 @@ class CompiledModel:
             return [to_numpy(item) if isinstance(item, torch.Tensor) else item for item in results]
         if on_host and signature.source_on_cpu and self.device.type != "cpu":
             results = [item.cpu() if isinstance(item, torch.Tensor) else item for item in results]
-        paddle = sys.modules.get("paddle")
-        if paddle and leaves and all(isinstance(leaf, paddle.Tensor) for leaf in leaves):
+        paddle: Any = sys.modules.get("paddle")
+        if leaves and all(isinstance(leaf, getattr(paddle, "Tensor", ())) for leaf in leaves):
             return [paddle.from_dlpack(item) if isinstance(item, torch.Tensor) else item for item in results]
         as_is = all(new is old for new, old in zip(moved, given, strict=True)) and not signature.writes
         as_is = as_is and not signature.reads_values and not (on_host and self.device.type != "cpu")

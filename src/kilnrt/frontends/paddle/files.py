@@ -22,6 +22,8 @@ def read(path: Path, parameters: Path | None = None) -> Model:
         files = locate(path)
         files = Files(files.program, parameters or files.parameters)
         program = read_program(open_model(files.program, "a Paddle program").read_bytes(), files.program.suffix)
+        if not program.main.outputs:
+            raise Malformed("it has no outputs. Save it for inference, with paddle.jit.save")
         weights = read_parameters(files.parameters, program.parameters, files.program) if program.parameters else {}
     except Malformed as error:
         raise CaptureError(f"Cannot read {files.program} as a Paddle program: {error}.") from None

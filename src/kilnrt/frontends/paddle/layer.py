@@ -30,7 +30,7 @@ def read_layer(layer: Any, arguments: Arguments) -> Model:
     structures: list[Structure] = []
     with tempfile.TemporaryDirectory() as folder, _restored(layer), warnings.catch_warnings(action="ignore"):
         try:
-            paddle.jit.save(_flat(layer, arguments, structures), f"{folder}/layer", specs)
+            paddle.jit.save(_flat(layer, arguments, structures), f"{folder}/layer", [specs])
         except KilnError:
             raise
         except Exception as error:
@@ -95,7 +95,7 @@ def _flat(layer: Any, arguments: Arguments, structures: list[Structure]) -> Any:
         return list(map(paddle.assign, tensors))  # Saving drops a last `x + 1`, which it takes for a copy.
 
     class Flat(paddle.nn.Layer):  # type: ignore[misc,name-defined]
-        def forward(self, *tensors: Any) -> list[Any]:
+        def forward(self, tensors: list[Any]) -> list[Any]:
             args, kwargs = nested(tensors)
             return flat(self.layer(*args, **kwargs))
 

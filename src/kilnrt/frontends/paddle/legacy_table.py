@@ -123,7 +123,7 @@ FORMS: dict[str, Form] = {
     "flatten2": Form("flatten2"),
     "flatten_contiguous_range": Form("flatten"),
     "frobenius_norm": Form("frobenius_norm", renames="dim=axis"),
-    "full_int_array": Form("full_int_array", ""),
+    "full_int_array": Form("full_int_array", "", "out"),
     "fused_bias_dropout_residual_layer_norm": Form(
         "fused_bias_dropout_residual_layer_norm", "X Residual Bias LnScale LnBias", "Y"
     ),

@@ -20,8 +20,6 @@ def read_program(data: bytes, suffix: str) -> Program:
         raise Malformed("it looks like an ONNX model, whose name should end in .onnx")
     is_json = _JSON.match(data) or (suffix.lower() == ".json" and not re.match(rb"(?s)\n.{1,5}\x08\x00", data))
     program = read_pir(data) if is_json else read_legacy(data)
-    if not program.main.outputs:
-        raise Malformed("it has no outputs. Save it for inference, with paddle.jit.save")
     if len({declared.name for declared in program.inputs} - program.parameters.keys()) != len(program.inputs):
         raise Malformed("two of its inputs and parameters have the same name")
     return program
