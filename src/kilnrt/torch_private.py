@@ -225,3 +225,9 @@ def profiler_range(name: str) -> Any:
 
 # After the arguments of `convolution` it takes cuDNN's flags: benchmark, deterministic, enabled and allow_tf32.
 CONVOLUTION_WITH_FLAGS = torch.ops.aten._convolution.default
+
+
+def has_quotient(number: torch.SymFloat) -> bool:
+    from torch.utils._sympy.functions import FloatTrueDiv, IntTrueDiv
+
+    return sympy_expr(number).has(FloatTrueDiv, IntTrueDiv)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import io
 import logging
+import operator
 import traceback
 import warnings
 from collections.abc import Iterator
@@ -151,8 +152,11 @@ def _to_ir(program: torch.export.ExportedProgram, source: Source, signature: Sig
     for name, node in dims.items():
         node.meta["val"] = traced[name]
     for carrier in given[len(signature.inputs) :]:
-        for user in carrier.users:
-            copies[user] = dims[_traced_specs(signature)[given.index(carrier)].name]
+        for user in carrier.users:  # Each reads the carrier's length.
+            copies[user] = graph.call_function(
+                operator.pos, (dims[_traced_specs(signature)[given.index(carrier)].name],)
+            )
+            copies[user].meta["val"] = value(user)
     for key, node in held.items():
         if key not in state and node.users:
             if not isinstance(tensors[key], torch.Tensor):

@@ -15,6 +15,7 @@ from kilnrt.core import sizes
 from kilnrt.core.inputs import Dim
 
 _SEARCH_LIMIT = 4096
+_MAX_DENOMINATOR = 64
 _OPERATION_OF = {
     "Add": "+", "Mul": "*", "FloorDiv": "//", "CleanDiv": "//", "IntTrueDiv": "/", "FloatTrueDiv": "/",
     "Mod": "%", "PythonMod": "%", "FloatPow": "**", "Max": "max", "Min": "min", "ToFloat": "float",
@@ -43,9 +44,55 @@ def from_sympy(expr: Any, symbols: Mapping[Any, str]) -> sizes.Expr | None:
         return ("**", operands[0], 0.5)
     if name not in _OPERATION_OF:
         return None
+    if len(operands) == 1 and (whole := _rounded(_OPERATION_OF[name], operands[0])) is not None:
+        return whole
     if len(operands) == 1:
         return (_OPERATION_OF[name], operands[0])
     return reduce(lambda left, right: (_OPERATION_OF[name], left, right), operands)
+
+
+def is_short(number: float) -> bool:
+    """Whether a number has so few binary digits, as 1.5 has, that its product with a size needs no rounding."""
+    return abs(number) < 2**24 and number.as_integer_ratio()[1] <= _MAX_DENOMINATOR
+
+
+def _rounded(rounding: str, number: sizes.Expr) -> sizes.Expr | None:
+    """A rounded fraction in whole numbers, which are all that a back end can compute sizes with."""
+    if rounding not in ("floor", "ceil", "trunc") or (fraction := _fraction(number, is_last=True)) is None:
+        return None
+    top, bottom = fraction
+    if bottom == 1:
+        return top
+    if rounding == "trunc":
+        return ("+", ("//", ("max", top, 0), bottom), ("//", ("+", ("min", top, 0), bottom - 1), bottom))
+    return ("//", top if rounding == "floor" else ("+", top, bottom - 1), bottom)
+
+
+def _fraction(number: sizes.Expr, is_last: bool = False) -> tuple[sizes.Expr, int] | None:
+    """A numerator and a positive denominator, if floating-point arithmetic gives that very number.
+
+    Only the last step may round: that cannot carry a small fraction across a whole number.
+    """
+    if isinstance(number, float):
+        return number.as_integer_ratio() if is_short(number) else None
+    if not isinstance(number, tuple) or number[0] in ("floor", "ceil", "trunc", "round", "//"):
+        return number, 1
+    parts: list[Any] = [_fraction(operand) for operand in number[1:]]
+    if None in parts or number[0] not in ("float", "+", "*", "/", "%", "max", "min"):
+        return None
+    if number[0] == "float":
+        return parts[0]
+    (a, below_a), (b, below_b) = parts
+    if number[0] == "*":
+        return _times(a, b), below_a * below_b
+    if number[0] == "/":
+        is_exact = isinstance(b, int) and b > 0 and (is_last or b.bit_count() == 1)
+        return (_times(a, below_b), below_a * b) if is_exact else None
+    return (number[0], _times(a, below_b), _times(b, below_a)), below_a * below_b
+
+
+def _times(a: sizes.Expr, b: sizes.Expr) -> sizes.Expr:
+    return a * b if isinstance(a, int) and isinstance(b, int) else a if b == 1 else b if a == 1 else ("*", a, b)
 
 
 def points(dims: Sequence[Dim]) -> Iterator[dict[str, int]]:

@@ -20,6 +20,7 @@ import torch
 from kilnrt import torch_private
 from kilnrt.frontends.imported.values import MAX_KNOWN, Known, known_from, leaves
 from kilnrt.ir.graph import SYMBOLIC
+from kilnrt.ir.symbolic import is_short
 from kilnrt.torch_private import is_certain
 
 
@@ -37,7 +38,7 @@ class _Term:
 
 def _divide(a: Any, b: Any, rounding_mode: str | None = None) -> Any:
     if rounding_mode is None:
-        return a / b
+        return a * (1 / b) if isinstance(b, int) and b.bit_count() == 1 and is_short(1 / b) else a / b
     if _is_float(a) or _is_float(b):
         return (math.floor if rounding_mode == "floor" else math.trunc)(a / b)
     if rounding_mode == "floor" or (is_certain(a >= 0) and is_certain(b >= 0)):
@@ -64,8 +65,8 @@ def _typed(number: Any, dtype: torch.dtype) -> Any:
         return True if is_certain(number) else False if is_certain(torch.sym_not(number)) else number
     if isinstance(number, bool | torch.SymBool):
         number = int(bool(number))
-    if dtype.is_floating_point:
-        return torch.sym_float(number)
+    if dtype.is_floating_point:  # A size stays whole, so that torch can still tell which others it equals.
+        return number if isinstance(number, torch.SymInt) else torch.sym_float(number)
     return math.trunc(number) if _is_float(number) else number
 
 
@@ -78,8 +79,6 @@ _ELEMENTWISE: dict[str, Callable[..., Any]] = {
     "fmod": lambda a, b: a - _divide(a, b, "trunc") * b,
     "remainder": operator.mod,
     "reciprocal": lambda x: 1 / x,
-    "pow": lambda a, b: torch.sym_float(a) ** b,
-    "sqrt": lambda x: torch.sym_float(x) ** 0.5,
     "abs": lambda x: torch.sym_max(x, -x),
     "relu": lambda x: torch.sym_max(x, 0),
     "maximum": torch.sym_max,
@@ -94,6 +93,7 @@ _ELEMENTWISE: dict[str, Callable[..., Any]] = {
     **dict.fromkeys(("logical_or", "bitwise_or"), operator.or_),
     **dict.fromkeys(("logical_not", "bitwise_not"), torch.sym_not),
 }
+_ROUNDS = ("floor", "ceil", "trunc", "_to_copy")
 _REDUCTIONS: dict[str, Callable[..., Any]] = {
     "sum": operator.add, "prod": operator.mul, "all": operator.and_, "any": operator.or_,
     "amax": torch.sym_max, "max": torch.sym_max, "amin": torch.sym_min, "min": torch.sym_min,
@@ -191,8 +191,8 @@ class Host(torch_private.TorchDispatchMode):
             return [items[position] for position in positions.reshape(-1).tolist()]
 
         def element(*operands: Any) -> Any:
-            if result.dtype == torch.float32 and any(isinstance(item, SYMBOLIC) for item in operands):
-                operands = tuple(map(_as_written, operands))
+            if any(isinstance(item, SYMBOLIC) for item in operands):
+                operands = _exact(op.overloadpacket.__name__, operands)
             number = _typed(function(*operands, **kwargs), result.dtype)
             return float(np.float32(number)) if type(number) is float and result.dtype == torch.float32 else number
 
@@ -225,9 +225,17 @@ class Host(torch_private.TorchDispatchMode):
         return gathered(result) if isinstance(result, torch.Tensor) else list(map(gathered, result))
 
 
-def _as_written(number: Any) -> Any:
-    """Sizes are computed in double precision, where FP32's 0.7 times 10 would fall short of 7."""
-    return float(str(np.float32(number))) if type(number) is float else number
+def _exact(name: str, operands: Sequence[Any]) -> tuple[Any, ...]:
+    """Sizes are computed in double precision, but the file means FP32, where 0.7 times 90 is 63 and not just under.
+
+    So the host keeps to numbers that both hold exactly. A quotient is no such number, but rounds alike in both.
+    """
+    for item in operands:
+        if type(item) is float and not is_short(item):
+            raise NotOnHost
+        if isinstance(item, torch.SymFloat) and name not in _ROUNDS and torch_private.has_quotient(item):
+            raise NotOnHost
+    return tuple(int(item) if type(item) is float and item.is_integer() else item for item in operands)
 
 
 def _asks_for_much(op: Any, args: Sequence[Any]) -> bool:

@@ -62,7 +62,7 @@ class ImportedModule(nn.Module):
         if torch.compiler.is_exporting():
             if model.runtime is None and (lacks := parts.lacks()):
                 raise lacking_error(model, lacks)
-            evaluator = Evaluator(model.ops, Steps(model, parts.observed), tracing=True)
+            evaluator = Evaluator(model.ops, Steps(model, parts.observed, parts.lacks()), tracing=True)
             return parts.nested(as_tensors(parts.run(evaluator, inputs, held, parts.arguments.traced_dims)))
         # The planner runs the model in other types and places, by changing its weights and inputs.
         pairs = [(held[name], tensor) for name, (_, tensor) in parts.held.items()]
@@ -151,7 +151,7 @@ class _Parts:
         given, generator = self.arguments, torch.Generator().manual_seed(0)
         signature = given.signature
         apart = tuple(min(dim.min + 2 + index, dim.max) for index, dim in enumerate(signature.dims))
-        for trial, point in enumerate((signature.corner("opt"), signature.corner("opt"), apart)):
+        for trial, point in enumerate([signature.corner("opt"), *[apart] * 3]):
             made = {}
             for spec, example, bounds in zip(signature.inputs, given.examples, given.values, strict=True):
                 dtype, shape = getattr(torch, spec.dtype), signature.shape_at(spec, point)
@@ -160,7 +160,7 @@ class _Parts:
                 tensor = tensor if dtype.is_floating_point else tensor.floor()
                 if spec.holds is not None:
                     tensor = torch.tensor(signature.held_at(spec, point), dtype=dtype).reshape(shape)
-                elif example is not None and example.shape == shape and (not trial or not dtype.is_floating_point):
+                elif example is not None and example.shape == shape and trial < (1 if dtype.is_floating_point else 3):
                     tensor = example
                 made[spec.name] = tensor.to("cpu", dtype)
             yield [made[declared.name] for declared in self.model.inputs]

@@ -78,7 +78,8 @@ def resize(
 def _is_exact(scale: Any, old: Any, new: Any) -> bool:
     if not isinstance(scale, int | float):
         return False
-    return scale == int(scale) or (isinstance(old, int) and isinstance(new, int) and scale * old == new)
+    top, bottom = scale.as_integer_ratio()
+    return bottom == 1 or is_certain(old * top == new * bottom)
 
 
 def _in_torch(how: _Sampling, x: Tensor, sizes: Sequence[Any]) -> dict[str, Any] | None:

@@ -54,7 +54,8 @@ class Steps:
 
     def foreign(self, node: Node, inputs: list[Any], lack: str) -> tuple[Any, ...]:
         model = self.model
-        self.lacks.setdefault(lack, []).append(node)
+        if node not in self.lacks.setdefault(lack, []):
+            self.lacks[lack].append(node)
         if model.runtime is None:
             raise lacking_error(model, self.lacks)
         try:

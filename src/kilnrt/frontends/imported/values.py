@@ -108,8 +108,6 @@ def leaves(value: Any) -> list[Any]:
 
 def _computed(value: Known) -> torch.Tensor:
     def filled(shape: Sequence[int], item: Any) -> torch.Tensor:
-        if isinstance(item, torch.SymBool):
-            item = torch.sym_ite(item, 1, 0)
         return torch.full(shape, item, dtype=value.dtype)
 
     if len(value.items) <= 1:

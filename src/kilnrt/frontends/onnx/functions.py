@@ -2,12 +2,31 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+import math
+from collections.abc import Callable, Mapping, Sequence
+from functools import cache
 
 import onnx
 from onnx import AttributeProto, FunctionProto, ModelProto, NodeProto, TypeProto
 
 _LARGEST_SHAPE = 64
+
+
+def expanded_size(model: ModelProto, max_depth: int) -> float:
+    """How many nodes the model has with its own functions spelled out. Too deep a nesting counts as infinite."""
+    bodies = {(f.domain, f.name, f.overload): f.node for f in model.functions}
+
+    @cache
+    def of_call(key: tuple[str, str, str], depth: int) -> float:
+        return of_nodes(bodies[key], depth + 1) if key in bodies else 0
+
+    def of_nodes(nodes: Sequence[NodeProto], depth: int) -> float:
+        if depth > max_depth:
+            return math.inf
+        inner = sum(of_nodes(a.g.node, depth + 1) for node in nodes for a in node.attribute if a.HasField("g"))
+        return len(nodes) + inner + sum(of_call((n.domain, n.op_type, n.overload), depth) for n in nodes)
+
+    return of_nodes(model.graph.node, 0)
 
 
 def with_attributes(node: NodeProto, attributes: Mapping[str, AttributeProto]) -> NodeProto:

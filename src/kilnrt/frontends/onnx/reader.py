@@ -17,7 +17,7 @@ import torch
 from google.protobuf.message import DecodeError
 from onnx import AttributeProto, GraphProto, ModelProto, NodeProto
 
-from kilnrt.core.errors import CaptureError
+from kilnrt.core.errors import CaptureError, summary
 from kilnrt.frontends.imported.files import open_model
 from kilnrt.frontends.imported.graph import Block, Declared, Model, Node, Shape
 from kilnrt.frontends.imported.table import Unsupported
@@ -45,6 +45,13 @@ def read(path: Path) -> Model:
 
 
 def from_proto(proto: ModelProto, path: Path | None = None) -> Model:
+    try:
+        return _model(proto, path)
+    except (ValueError, TypeError, LookupError, RuntimeError) as error:
+        raise CaptureError(f"{path or 'The ONNX model'} is damaged ({summary(error)}).") from error
+
+
+def _model(proto: ModelProto, path: Path | None) -> Model:
     name = path.name if path else proto.graph.name or "the ONNX model"
     if not proto.graph.output:
         raise CaptureError(f"{path or name} is not an ONNX model, or it is truncated: it holds no graph with outputs.")
@@ -55,6 +62,11 @@ def from_proto(proto: ModelProto, path: Path | None = None) -> Model:
         raise CaptureError(
             f"{name} has opset {versions['']}, but kilnrt reads {_OLDEST_OPSET} to {onnx.defs.onnx_opset_version()} "
             f"with onnx {onnx.__version__}. Upgrade onnx, or convert the model with onnx.version_converter."
+        )
+    if functions.expanded_size(proto, MAX_DEPTH) > MAX_NODES:
+        raise CaptureError(
+            f"{name} has more than {MAX_NODES} nodes, or nests functions and bodies more than {MAX_DEPTH} deep. "
+            "A function may be calling itself."
         )
     reader = _Reader(proto, path)
     main = reader.block(proto.graph, _Scope(ChainMap(), versions))
@@ -82,7 +94,6 @@ class _Scope:
     versions: Mapping[str, int]
     attributes: Mapping[str, tuple[AttributeProto, _Scope]] = field(default_factory=dict)
     call: str = ""
-    depth: int = 0
 
 
 class _Reader:
@@ -97,7 +108,7 @@ class _Reader:
         self.protos: dict[Node, tuple[NodeProto, Mapping[str, int]]] = {}
 
     def block(self, graph: GraphProto, outer: _Scope) -> Block:
-        scope = _Scope(outer.names.new_child(), outer.versions, outer.attributes, outer.call, outer.depth + 1)
+        scope = _Scope(outer.names.new_child(), outer.versions, outer.attributes, outer.call)
         nodes: list[Node] = []
         for tensor in graph.initializer:
             nodes += self._store(self._define(tensor.name, scope.names), tensor)
@@ -111,11 +122,8 @@ class _Reader:
         """Files are not always sorted, so every name is defined before any node is read."""
         protos = list(protos)
         self._count += len(protos) + 1
-        if self._count > MAX_NODES or scope.depth > MAX_DEPTH:
-            raise CaptureError(
-                f"The model has more than {MAX_NODES} nodes, or nests functions and bodies more than {MAX_DEPTH} deep. "
-                "A function may be calling itself."
-            )
+        if self._count > 2 * MAX_NODES:  # Bodies that functions pass on as attributes are counted only here.
+            raise CaptureError(f"The model has more than {MAX_NODES} nodes.")
         for name in (name for proto in protos for name in proto.output if name):
             if name in scope.names.maps[0]:
                 raise CaptureError(f"The model is damaged: it defines the value {name!r:.120} twice.")
@@ -123,6 +131,7 @@ class _Reader:
         return _sorted([node for proto in protos for node in self._node(proto, scope)])
 
     def _node(self, proto: NodeProto, scope: _Scope) -> list[Node]:
+        _require_text(proto.op_type, proto.domain, proto.name, *(attribute.name for attribute in proto.attribute))
         op, given = op_name(proto.domain, proto.op_type), {}
         for attribute in proto.attribute:
             if not attribute.ref_attr_name:
@@ -159,7 +168,7 @@ class _Reader:
         names = dict(itertools.zip_longest(function.input, call.inputs[: len(function.input)]))
         versions = {**outer.versions, **_versions(function.opset_import)}
         attributes = {default.name: (default, outer) for default in function.attribute_proto} | given
-        scope = _Scope(ChainMap({}, names), versions, attributes, call.name, outer.depth + 1)
+        scope = _Scope(ChainMap({}, names), versions, attributes, call.name)
         nodes = self._nodes(function.node, scope)
         for inner, name in zip(function.output, call.outputs, strict=False):
             nodes.append(Node("Identity", [self._find(inner, scope)], [name], name=call.name))
@@ -209,6 +218,7 @@ class _Reader:
             node.op = f"{node.op} on {type_name(codes[0])}"
 
     def _define(self, name: str, names: MutableMapping[str, str | None]) -> str:
+        _require_text(name)
         unique = name
         while unique in self._taken:
             unique = f"{name}#{next(self._numbers)}"
@@ -224,6 +234,11 @@ class _Reader:
     @cached_property
     def _types(self) -> dict[str, onnx.TypeProto]:
         return functions.inferred_types(self._proto)
+
+
+def _require_text(*names: str | bytes) -> None:
+    if any(isinstance(name, bytes) for name in names):
+        raise ValueError("a name is not UTF-8")
 
 
 def _constant(attribute: AttributeProto) -> Any:

@@ -48,7 +48,7 @@ def steps(start: Known, limit: Number, delta: Number, *, stash_type: int = 1) ->
     if is_certain((limit - first) * delta <= 0):
         return torch.zeros(0, dtype=dtype)
     if isinstance(first, int | float) and isinstance(delta, int | float) and first == 0 and delta == 1:
-        count = _sizes([math.ceil(limit) if dtype.is_floating_point else limit])[0]
+        count = _sizes([limit if isinstance(limit, int | torch.SymInt) else math.ceil(limit)])[0]
         return torch.arange(count, dtype=dtype)
     if not dtype.is_floating_point:
         return torch.arange(first, limit, delta, dtype=dtype)

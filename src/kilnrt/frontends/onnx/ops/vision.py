@@ -17,6 +17,8 @@ from kilnrt.frontends.imported import detection, resize
 from kilnrt.frontends.imported.graph import Node
 from kilnrt.frontends.imported.table import Unsupported
 from kilnrt.frontends.onnx.ops import op
+from kilnrt.ir.symbolic import is_short
+from kilnrt.torch_private import assume
 
 _SAMPLING = {"linear": "bilinear", "cubic": "bicubic"}
 
@@ -80,14 +82,15 @@ def upsample(x: Tensor, scales: list[float], *, mode: str = "nearest") -> Tensor
 
 
 def _scaled(size: Any, scale: Any) -> Any:
-    """Whole scales and their inverses keep a symbolic size in whole numbers."""
-    if isinstance(scale, float) and scale.is_integer():
-        return size * int(scale)
+    """ONNX rounds the product to FP32 first. Where that can matter for a size that varies, a tensor must do it."""
     if isinstance(scale, float) and isinstance(size, int):
         return math.floor(np.float32(scale) * np.float32(size))
-    if isinstance(scale, float) and (1 / scale).is_integer():
-        return size // int(1 / scale)
-    return math.floor(size * (float(str(np.float32(scale))) if isinstance(scale, float) else scale))
+    if isinstance(scale, float) and is_short(scale):
+        top, bottom = scale.as_integer_ratio()
+        return size * top // bottom
+    scaled = (torch.full((), scale, dtype=torch.float32) * size).long().item()
+    assume(scaled >= 0)
+    return scaled
 
 
 @op("GridSample", "com.microsoft.GridSample")

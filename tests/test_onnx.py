@@ -1,0 +1,329 @@
+"""ONNX models as users give them: sizes that vary, functions, control flow, and ops that kilnrt lacks."""
+
+import io
+
+import numpy as np
+import onnx
+import pytest
+import torch
+from onnx_cases import without_runtime
+from onnx_models import in_onnxruntime, ops_of, parse
+from support import Function, assert_close, backends_of, compile_on, python
+from torch import nn
+
+import kilnrt
+from kilnrt import Dim, Input
+from kilnrt.frontends import source
+from kilnrt.frontends.capture import capture
+from kilnrt.frontends.onnx import OPS
+
+N = Dim("n", min=1, opt=4, max=9)
+
+
+def randn(*shape):
+    return torch.randn(shape).numpy()
+
+
+def agrees(fast, model, *calls, tolerance=1e-4):
+    for inputs in calls:
+        assert_close(fast(*inputs), in_onnxruntime(model, *inputs), tolerance)
+
+
+def rows(*widths):
+    return [[torch.randn(count, *widths)] for count in (1, 3, 9)]
+
+
+def exported(module, *inputs, **axes):
+    """Through the tracing exporter, which wrote most of the files that exist."""
+    names, file = [f"x{index}" for index in range(len(inputs))], io.BytesIO()
+    torch.onnx.export(module.eval(), inputs, file, input_names=names, dynamic_axes=axes, dynamo=False, opset_version=17)
+    return onnx.load_from_string(file.getvalue())
+
+
+@pytest.fixture
+def own_table(monkeypatch):
+    monkeypatch.setattr(OPS, "ops", dict(OPS.ops))
+
+
+def test_a_file_with_fixed_shapes_needs_no_inputs_and_keeps_its_names(tmp_path, device):
+    model = parse('g (float[2,3] "in.1") => (y, z) { y = Gemm <transB=1> ("in.1", w) z = Relu(y) }', w=randn(4, 3))
+    onnx.save(model, tmp_path / "Model.ONNX", format="protobuf")
+    fast, x = compile_on(device, tmp_path / "Model.ONNX", None), randn(2, 3)
+    assert fast.signature.result_names == ("y", "z") and "ONNX Runtime" in fast.report.reference
+    assert isinstance(fast(x)[0], np.ndarray)
+    assert_close(fast(**{"in.1": torch.from_numpy(x)}), in_onnxruntime(model, torch.from_numpy(x)))
+
+
+def test_weights_and_nodes_keep_the_files_names():
+    model = parse('g (float[2,3] x) => (y) { ["/fc/MatMul"] y = MatMul(x, "fc.w") }', **{"fc.w": randn(3, 4)})
+    graph = capture(source.read(model, None, None))
+    assert [key for name in graph.weights.nodes for key in graph.weights.sources(name)] == ["fc.w"]
+    assert [(o.op, o.module) for node in graph.calls() for o in node.meta["origins"]] == [("MatMul", "/fc/MatMul")]
+
+
+@pytest.mark.parametrize("write", [{"dim_value": -1}, {"dim_param": "?"}, {"dim_param": "batch"}, {}])
+def test_a_size_that_varies_may_be_written_in_any_way(write):
+    model = parse("g (float[1,3] x) => (y) { y = Relu(x) }")
+    model.graph.input[0].type.tensor_type.shape.dim[0].CopyFrom(onnx.TensorShapeProto.Dimension(**write))
+    with pytest.raises(kilnrt.KilnError, match="does not fix the shape of 'x'"):
+        kilnrt.compile(model)
+    x = torch.randn(7, 3)
+    assert_close(kilnrt.compile(model, [Input((N, 3))])(x), x.relu())
+
+
+@pytest.mark.parametrize(
+    ("inputs", "message"),
+    [
+        ([torch.zeros(2, 4)], r"declares 'x' \(float32\[n, 3\]\), but it is given as float32\[2, 4\]"),
+        ([torch.zeros(2, 3).double()], "given as float64"),
+        ({"z": torch.zeros(2, 3)}, "has no input 'z'. It takes 'x'"),
+        ([torch.zeros(2, 3)] * 2, "2 inputs are too many"),
+        (["text"], "must be a tensor"),
+    ],
+)
+def test_inputs_must_fit_the_file(inputs, message):
+    with pytest.raises(kilnrt.KilnError, match=message):
+        kilnrt.compile(parse("g (float[n,3] x) => (y) { y = Relu(x) }"), inputs)
+
+
+def test_shape_arithmetic_leaves_nothing_in_the_graph(device):
+    model = parse("""g (float[n,6] x) => (y)
+        <int64[1] zero={0}, int64[1] one={1}, int64[1] rest={-1}, float half={0.5}> {
+        shape = Shape(x)  n = Gather(shape, zero)  wide = Cast <to=1> (n)  part = Mul(wide, half)  up = Ceil(part)
+        count = Cast <to=7> (up)  top = Slice(x, zero, count, zero)
+        open = Concat <axis=0> (rest, one)  is_open = Equal(open, rest)  both = Concat <axis=0> (count, one)
+        wanted = Where(is_open, both, open)  grown = Expand(top, wanted)  y = Sigmoid(grown) }""")
+    fast = compile_on(device, model, [Input((N, 6))], require_full_compilation=True)
+    assert ops_of(fast.report) == {"slice.Tensor", "sigmoid"}
+    agrees(fast, model, *rows(6))
+    assert backends_of(kilnrt.explain(model, [Input((N, 6))], min_block_size=1)) == ["tensorrt"]
+
+
+@pytest.mark.parametrize("scale", [0.3, 0.7, 1.5, 1 / 3])
+@pytest.mark.parametrize("rounding", ["Floor", "Ceil"])
+def test_a_scaled_size_is_rounded_as_in_fp32(scale, rounding):
+    model = parse(
+        f"""g (float[n] x) => (y) {{ n = Shape(x)  wide = Cast <to=1> (n)  scaled = Mul(wide, scale)
+        whole = {rounding}(scaled)  count = Cast <to=7> (whole)  y = ConstantOfShape(count) }}""",
+        scale=np.float32(scale),
+    )
+    fast = kilnrt.compile(model, [Input((Dim("n", min=20, max=200),))])
+    for size in range(20, 201):
+        found = np.float32(size) * np.float32(scale)
+        assert len(fast(torch.zeros(size))) == getattr(np, rounding.lower())(found), size
+
+
+RESIZE = 'g (float[1,2,4,4] x, int64[4] sizes) => (y) { y = Resize <mode="linear"> (x, , , sizes) }'
+
+
+def test_an_input_that_holds_a_shape_takes_a_range(device, tmp_path):
+    model, x = parse(RESIZE), torch.randn(1, 2, 4, 4)
+    inputs = {"sizes": Input(holds=(1, 2, Dim("h", min=2, max=16), Dim("w", min=2, max=16)))}
+    compile_on(device, model, inputs, require_full_compilation=True).save(tmp_path / "m.kiln")
+    fast = kilnrt.load(tmp_path / "m.kiln", device=device)
+    agrees(fast, model, *([x, torch.tensor([1, 2, h, w])] for h, w in ((2, 16), (7, 5), (5, 7), (2, 16))))
+    with pytest.raises(kilnrt.KilnError, match=r"holds \[1, 2, 17, 5\], but must hold \[1, 2, h=2..16, w=2..16\]"):
+        fast(x, torch.tensor([1, 2, 17, 5]))
+
+
+def test_an_example_fixes_the_shape_that_an_input_holds():
+    model, x = parse(RESIZE), torch.randn(1, 2, 4, 4)
+    with pytest.raises(kilnrt.KilnError, match="'sizes' holds a shape"):
+        kilnrt.compile(model)
+    fast = kilnrt.compile(model, {"sizes": [1, 2, 6, 6]})
+    agrees(fast, model, [x, torch.tensor([1, 2, 6, 6])])
+    with pytest.raises(kilnrt.KilnError, match=r"Input\(holds="):
+        fast(x, torch.tensor([1, 2, 8, 8]))
+
+
+def test_local_functions_nest_and_pass_attributes_on():
+    functions = """
+        <domain: "own", opset_import: ["": 18]> Leak <slope: float = 0.5> (a) => (b) {
+            b = LeakyRelu <alpha: float = @slope> (a) }
+        <domain: "own", opset_import: ["": 18, "own": 1]> Twice <by> (a) => (b) {
+            y = own.Leak <slope: float = @by> (a)  b = own.Leak(y) }"""
+    graph = "g (float[n,3] x) => (y) { a = own.Twice <by=0.1> (x)  y = own.Twice <by=0.2> (a) }"
+    model, x = parse(graph + functions, domains=', "own": 1'), torch.randn(5, 3)
+    assert_close(kilnrt.compile(without_runtime(model), [Input((N, 3))])(x), torch.where(x < 0, x * 0.005, x))
+
+
+def test_unsorted_nodes_and_weights_listed_as_inputs_are_read():
+    model = parse("g (float[2,3] x, float[3] w) => (y) { y = Relu(a)  a = Add(x, w) }", w=randn(3))
+    agrees(kilnrt.compile(model), model, [torch.randn(2, 3)])
+
+
+BRANCH = """g (float[n,3] x) => (y) <float zero={{0}}, int64[1] three={{3}}> {{ {condition}
+    y = If(c) <then_branch = a () => (p) {{ p = Mul(x, w) }}, else_branch = b () => (q) {{ {otherwise} }}> }}"""
+ON_DATA = "s = ReduceSum <keepdims=0> (x)  c = Greater(s, zero)"
+LOOP = """g (float[n,3] x) => ({outputs})
+    <float limit={{40}}, float one={{1}}, int64 most={{{most}}}, bool on={{1}}> {{
+    {outputs} = Loop(most, on, x) <body = b (int64 i, bool go, float[?,?] v) => (again, next {scanned}) {{
+        size = Abs(v)  more = Add(size, w)  next = Add(more, one)  top = ReduceMax <keepdims=0> (next)  {again} }}> }}"""
+UNTIL = "again = Less(top, limit)"
+FLOWS = {
+    "known branch": (
+        BRANCH.format(condition="s = Shape <start=1> (x)  c = Equal(s, three)", otherwise="q = Neg(x)"),
+        "mul.Tensor",
+    ),
+    "branch on data": (BRANCH.format(condition=ON_DATA, otherwise="q = Identity(x)"), "cond"),
+    "branch on a size": (
+        BRANCH.format(condition="s = Shape <end=1> (x)  c = Greater(s, three)", otherwise="q = Neg(x)"),
+        "cond",
+    ),
+    "branches of two shapes": (BRANCH.format(condition=ON_DATA, otherwise="q = Concat <axis=0> (x, x)"), None),
+    "counted loop": (LOOP.format(outputs="y, z", most=3, scanned=", top", again="again = Identity(go)"), "stack"),
+    "loop on data": (LOOP.format(outputs="y", most=99, scanned="", again=UNTIL), "while_loop"),
+    "loop that collects": (LOOP.format(outputs="y, z", most=99, scanned=", top", again=UNTIL), "kilnrt.interpret"),
+    "scan of any length": (
+        """g (float[n,3] x) => (y, z) { y, z = Scan(w, x) <num_scan_inputs=1, scan_input_directions=[1],
+        body = b (float[3] sum, float[3] row) => (next, out) { next = Add(sum, row)  out = Tanh(next) }> }""",
+        "kilnrt.interpret",
+    ),
+}
+
+
+@pytest.mark.parametrize("name", FLOWS)
+def test_control_flow_is_folded_traced_or_interpreted(name, device, tmp_path):
+    text, expected = FLOWS[name]
+    model = parse(text, w=np.float32([1, 2, 3]))
+    fast = compile_on(device, model, [Input((N, 3))])
+    assert expected is None or expected in ops_of(fast.report)
+    fast.save(tmp_path / "m.kiln")
+    calls = [[x * sign] for (x,) in rows(3) for sign in (1, -1, 20)]
+    agrees(kilnrt.load(tmp_path / "m.kiln", device=device), model, *calls)
+
+
+def test_a_branch_on_a_size_of_one_is_refused_where_the_size_can_be_one():
+    condition = "s = Shape <end=1> (x)  one = Div(three, three)  c = Equal(s, one)"
+    model = parse(BRANCH.format(condition=condition, otherwise="q = Neg(x)"), w=np.float32([1, 2, 3]))
+    with pytest.raises(kilnrt.KilnError, match="start the Dim at 2"):
+        kilnrt.compile(model, [Input((N, 3))])
+
+
+RECURRENT = [
+    ("LSTM", 4, 'direction="bidirectional"', "lstm.input"),
+    ("LSTM", 4, 'direction="reverse"', "lstm.input"),
+    ("GRU", 3, 'direction="bidirectional", linear_before_reset=1', "gru.input"),
+    ("RNN", 1, 'activations=["Relu"]', "rnn_relu.input"),
+    ("GRU", 3, 'direction="bidirectional"', "kilnrt.interpret"),
+    ("LSTM", 4, 'activations=["HardSigmoid","Elu","Tanh"], activation_alpha=[0.3,0.5], activation_beta=[0.4]', ""),
+    ("LSTM", 4, "clip=0.8, input_forget=1", ""),
+]
+
+
+@pytest.mark.parametrize(("kind", "gates", "settings", "expected"), RECURRENT)
+@pytest.mark.parametrize("lengths", ["", ", lengths"])
+def test_recurrent_layers_take_any_length(kind, gates, settings, expected, lengths):
+    count, outputs = 1 + ("bidirectional" in settings), "y, h, c" if kind == "LSTM" else "y, h"
+    weights = {"w": randn(count, 4 * gates, 3), "r": randn(count, 4 * gates, 4) / 2, "b": randn(count, 8 * gates)}
+    model = parse(
+        f"""g (float[n,2,3] x, int32[2] lengths) => ({outputs}) {{
+        {outputs} = {kind} <hidden_size=4, {settings}> (x, w, r, b {lengths}) }}""",
+        **weights,
+    )
+    fast = kilnrt.compile(model, [Input((Dim("n", min=2, max=9), 2, 3)), Input((2,), values=(1, 3))])
+    assert (expected or "kilnrt.interpret") in ops_of(fast.report)
+    agrees(fast, model, *([torch.randn(n, 2, 3), torch.tensor([n, n // 2]).int()] for n in (2, 5, 9)))
+
+
+def test_detections_have_a_size_that_depends_on_the_data(device):
+    model = parse("""g (float[1,n,4] boxes, float[1,2,n] scores) => (y)
+        <int64[1] most={5}, float[1] overlap={0.4}, float[1] least={0.3}, int64 last={2}> {
+        kept = NonMaxSuppression(boxes, scores, most, overlap, least)  which = Gather <axis=1> (kept, last)
+        chosen = Gather <axis=1> (boxes, which)  y = Tanh(chosen) }""")
+    count = Dim("n", min=2, max=30)
+    fast = compile_on(device, model, [Input((1, count, 4)), Input((1, 2, count))])
+    agrees(fast, model, *([torch.rand(1, n, 4), torch.rand(1, 2, n) * top] for n, top in ((2, 1), (30, 1), (9, 0.1))))
+
+
+def test_weights_of_four_bits_are_read():
+    model = parse(
+        "g (float[2,4] x) => (y) { w = DequantizeLinear <axis=0, block_size=2> (q, s)  y = MatMul(x, w) }", 21
+    )
+    model.graph.initializer.append(onnx.helper.make_tensor("q", onnx.TensorProto.INT4, [4, 3], range(-8, 4)))
+    model.graph.initializer.append(onnx.numpy_helper.from_array(randn(2, 3), "s"))
+    x, scales = torch.randn(2, 4), torch.tensor(onnx.numpy_helper.to_array(model.graph.initializer[1]))
+    assert_close(kilnrt.compile(model)(x), x @ (torch.arange(-8, 4).reshape(4, 3) * scales.repeat_interleave(2, 0)))
+
+
+LACKING = """g (float[n,3] x) => (y) { a = Tanh(x)  ["cut"] b = ai.onnx.ml.Binarizer <threshold=0.2> (a)
+    c = ai.onnx.ml.Scaler <offset=[1.0], scale=[2.0]> (b)  y = Mul(c, x) }"""
+
+
+def lacking():
+    return parse(LACKING, domains=', "ai.onnx.ml": 1')
+
+
+def test_an_op_that_kilnrt_lacks_runs_in_onnx_runtime(device, tmp_path):
+    fast = compile_on(device, lacking(), [Input((N, 3))], min_block_size=1)
+    assert any(r.op.startswith("kilnrt.onnxruntime") and r.origin == "cut" for r in fast.report.refusals), fast.report
+    agrees(fast, lacking(), *rows(3))
+    fast.save(tmp_path / "m.kiln")
+    script = f"import kilnrt, torch; print(kilnrt.load({str(tmp_path / 'm.kiln')!r})(-torch.ones(1, 3)).tolist())"
+    assert python("-c", script).stdout.strip() == "[[2.0, 2.0, 2.0]]"
+
+
+def test_without_onnx_runtime_one_error_lists_all_that_is_lacking(monkeypatch):
+    monkeypatch.setattr("kilnrt.frontends.onnx.reader.is_installed", lambda: False)
+    with pytest.raises(
+        kilnrt.KilnError, match=r"(?s)Binarizer \('cut'\).*Scaler.*Install ONNX Runtime.*@kilnrt.onnx_op"
+    ):
+        kilnrt.compile(lacking(), [Input((N, 3))])
+    fast = kilnrt.compile(parse("g (float[2] x) => (y) { y = Relu(x) }"))
+    assert "kilnrt's evaluator" in fast.report.reference
+
+
+def test_ops_that_nobody_has_are_listed_together():
+    model = parse("g (float[2] x) => (y) { a = own.First(x)  y = own.Second(a) }", domains=', "own": 1')
+    with pytest.raises(kilnrt.KilnError, match=r"(?s)own.First.*own.Second.*cannot run own.First either"):
+        kilnrt.compile(model)
+
+
+def test_a_user_adds_an_op(own_table):
+    @kilnrt.onnx_op("Roll", domain="own")
+    def roll(x: torch.Tensor, steps: int, *, gain: float = 1.0):
+        return x.roll(steps, 1) * gain
+
+    graph = "g (float[n,3] x) => (y) <int64 two={2}> { y = own.Roll <gain=3.0> (x, two) }"
+    fast, x = kilnrt.compile(parse(graph, domains=', "own": 1'), [Input((N, 3))]), torch.randn(5, 3)
+    assert_close(fast(x), x.roll(2, 1) * 3)
+    assert "kilnrt's evaluator" in fast.report.reference
+
+
+def assign(x):
+    y = x * 2
+    y[:, 1:5:2, 0] = x[:, :2, 1] + 1
+    y[..., -1] = 7
+    return y
+
+
+def masked(x, mixes=False):
+    y, inside = torch.zeros_like(x[..., 0]), x[..., 0].abs() < 1
+    chosen = x[inside]
+    place = (chosen[:, :1] * 1.4 + 1.5).long()  # Out of range in the rows that are left out.
+    y[inside] = chosen.softmax(0 if mixes else 1).gather(1, place)[:, 0]
+    return y
+
+
+@pytest.mark.parametrize(
+    ("function", "absent", "present"),
+    [
+        (assign, "index_put", "slice_scatter"),
+        (masked, "nonzero", "where.self"),
+        (lambda x: masked(x, True), "", "nonzero"),
+    ],
+)
+def test_exported_assignments_need_no_indices(function, absent, present, device):
+    model = exported(Function(function), torch.randn(4, 6, 3), x0={0: "n"})
+    fast = compile_on(device, model, [Input((N, 6, 3))])
+    assert absent not in ops_of(fast.report) and present in ops_of(fast.report)
+    for (x,) in rows(6, 3):
+        assert_close(fast(x * 2), function(x * 2))
+
+
+def test_an_exported_network_gets_the_graph_of_the_module_itself():
+    layers = [nn.Conv2d(3, 8, 3, padding=1), nn.Hardswish(), nn.MaxPool2d(2), nn.Upsample(scale_factor=2.0)]
+    layers += [nn.ConvTranspose2d(8, 4, 2, 2), nn.Flatten(), nn.Linear(1024, 8), nn.LayerNorm(8), nn.GELU()]
+    module, inputs = nn.Sequential(*layers).eval(), [Input((N, 3, 8, 8))]
+    model = exported(module, torch.randn(2, 3, 8, 8), x0={0: "n"})
+    assert ops_of(kilnrt.compile(model, inputs).report) == ops_of(kilnrt.compile(module, inputs).report)
