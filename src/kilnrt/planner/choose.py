@@ -34,6 +34,7 @@ from kilnrt.runtime.executor import Executor
 _NOISE = 0.01
 # Inductor takes longest to compile, and gained at most 1.8 times on eager in a CUDA graph in the benchmark.
 _REACH = 2
+_FAR_AHEAD = f"another plan is over {_REACH} times as fast as eager; a time_budget overrides this"
 # The same builder stands behind the parser and behind our converters.
 _PARSER_REACH = 1.5
 # Without a time_budget, a repair that only promises speed gets this long, and must promise this gain.
@@ -149,7 +150,7 @@ class Planner:
             return "time_budget was spent"
         has_budget = self._options.time_budget is not None
         if name == "inductor" and not has_budget and self._is_far_ahead_of_eager():
-            return f"another plan is over {_REACH} times as fast as eager; a time_budget overrides this"
+            return _FAR_AHEAD
         if name == "parser" and not has_budget and self._is_far_ahead_of_tensorrt():
             return f"another plan is over {_PARSER_REACH} times as fast as one engine; a time_budget overrides this"
         if name in mixing.WORTHWHILE and (fused := self._candidates["fused"].plan):
@@ -161,7 +162,11 @@ class Planner:
 
     @cached_property
     def _measured(self) -> Graph:
-        return measure(self._graph, self._checks, Target(self._device, self._options, self._events))
+        try:
+            return measure(self._graph, self._checks, Target(self._device, self._options, self._events))
+        except Exception as error:  # torch cannot reason about every size that the data decides.
+            self._report.notes.append(f"What follows a size that depends on data stays in PyTorch: {summary(error)}")
+            return self._graph
 
     def _try(self, candidate: _Candidate) -> None:
         name, options = candidate.row.name, self._options
@@ -226,9 +231,9 @@ class Planner:
         if (latency := candidate.row.latency_ms) is not None:
             gain = _NOISE if has_budget else _REPAIR_GAIN
             return "it is no faster than a plan that works" if latency > (1 - gain) * best else None
-        if not has_budget and self._is_far_ahead_of_eager():
-            return f"another plan is over {_REACH} times as fast as eager; a time_budget overrides this"
-        return None
+        if not has_budget and "inductor" in candidate.row.name:
+            return "Inductor takes too long to search; a time_budget overrides this"
+        return None if has_budget or not self._is_far_ahead_of_eager() else _FAR_AHEAD
 
     def _executors(self) -> dict[str, Executor]:
         return {c.row.name: c.plan.executor for c in self._working() if c.plan}
