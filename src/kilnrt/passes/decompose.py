@@ -122,7 +122,8 @@ def _trace(graph: Graph, node: Node, function: Callable[..., Any], limit: float)
         with torch_private.vetting_assumptions(graph.mode, partial(_require_always, graph)):
             pieces = torch_private.trace(call, fakes, graph.mode, {})
             if any(map(_writes, pieces.nodes)):
-                pieces = torch_private.trace(torch.func.functionalize(pieces.owning_module), fakes, graph.mode, {})
+                traced: Any = pieces.owning_module
+                pieces = torch_private.trace(torch.func.functionalize(traced), fakes, graph.mode, {})
     except Undecomposable:
         raise
     except Exception as error:
@@ -187,6 +188,6 @@ def _literal(graph: Graph, tensor: torch.Tensor) -> Node:
     """A tensor that a decomposition spelled out, as ops that fold into a weight with a recipe."""
     if not 0 < tensor.numel() <= _MAX_LITERAL_ELEMENTS or type(tensor) is not torch.Tensor:
         raise Undecomposable("its decomposition holds a table")
-    settings = {"dtype": tensor.dtype, "device": tensor.device}
+    settings: dict[str, Any] = {"dtype": tensor.dtype, "device": tensor.device}
     parts = [graph.call(aten.full.default, [1], number, **settings) for number in tensor.flatten().tolist()]
     return graph.reshape(graph.call(aten.cat.default, parts), tensor.shape)

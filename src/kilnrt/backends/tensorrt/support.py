@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from functools import partial
+from typing import Any
 
 import torch
 from torch.fx import Node
@@ -31,7 +32,7 @@ def refusal(graph: Graph, node: Node, library: Library) -> str | None:
 
 
 def _operand_refusal(graph: Graph, node: Node) -> str | None:
-    exprs = []
+    exprs: list[Any] = []
     for item in (node, *node.all_input_nodes):
         if is_size(item):
             exprs.append(item.args[0])

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -39,7 +38,7 @@ def divide(a: Any, b: Any) -> Tensor:
 
 
 @decomposition(prims.broadcast_in_dim.default)
-def broadcast_in_dim(x: Tensor, shape: Sequence[int], axes: Sequence[int]) -> Tensor:
+def broadcast_in_dim(x: Tensor, shape: list[int], axes: list[int]) -> Tensor:
     own = dict(zip(axes, x.shape, strict=True))
     return x.reshape([own.get(axis, 1) for axis in range(len(shape))]).expand(shape)
 
@@ -60,17 +59,17 @@ def iota(length: int, *, start: int, step: int, dtype: torch.dtype, device: torc
 
 
 @decomposition(prims.sum.default)
-def total(x: Tensor, axes: Sequence[int], **_: Any) -> Tensor:
+def total(x: Tensor, axes: list[int], **_: Any) -> Tensor:
     return x.sum(axes) if axes else x.clone()
 
 
 @decomposition(prims.prod.default)
-def product(x: Tensor, axes: Sequence[int], **_: Any) -> Tensor:
+def product(x: Tensor, axes: list[int], **_: Any) -> Tensor:
     for axis in sorted(axes, reverse=True):
         x = x.prod(axis)
     return x.clone()
 
 
 @decomposition(prims.var.default)
-def variance(x: Tensor, axes: Sequence[int], correction: float = 1, **_: Any) -> Tensor:
+def variance(x: Tensor, axes: list[int], correction: float = 1, **_: Any) -> Tensor:
     return x.var(axes, correction=correction)
