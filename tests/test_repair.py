@@ -215,3 +215,20 @@ def test_an_int8_convolution_is_repaired(monkeypatch, device):
     fast = kilnrt.compile(model, (x,), device=device, backends="inductor" if device == "cpu" else "tensorrt")
     assert relative_error(fast(x), model(x)) < 3e-3
     assert moved_ops(fast.report) == [{"aten.convolution.default": 1}]
+
+
+@pytest.mark.parametrize("options", [{}, {"precision": "fp16", "fp32_ops": "grid_sampler"}], ids=["fp32", "in fp16"])
+def test_weighted_samples_on_a_computed_grid(device, options):
+    """Users of TensorRT have reported silently wrong engines for both of these."""
+
+    def function(features, offsets, weights, x):
+        image, moves, shares = features(x), offsets(x).tanh(), weights(x).softmax(1)
+        grids = moves.permute(0, 2, 3, 1).split(2, -1)
+        samples = (nn.functional.grid_sample(image, grid * 0.2, align_corners=False) for grid in grids)
+        return sum(sample * share for sample, share in zip(samples, shares.split(1, 1), strict=True))
+
+    layers = {name: nn.Conv2d(8, width, 1) for name, width in (("features", 8), ("offsets", 8), ("weights", 4))}
+    model, x = Function(function, **layers).to(device), torch.randn(2, 8, 12, 12, device=device)
+    fast = kilnrt.compile(model, (x,), device=device, backends="tensorrt", **options)
+    assert relative_error(fast(x := torch.randn_like(x)), model(x)) < 5e-3
+    assert backends_of(kilnrt.explain(model, (x,), **options)) == ["tensorrt"]
