@@ -83,7 +83,7 @@ def main():
     parser.add_argument("folder", type=Path)
     parser.add_argument("--image", type=Path)
     parser.add_argument("--characters", type=Path, help="by default FOLDER's .txt file, or the ONNX model's own list")
-    parser.add_argument("--precision", default="fp16")
+    parser.add_argument("--precision", help="of the recogniser; PP-OCRv4's detector loses too much in fp16")
     given = parser.parse_args()
     models = sorted(path for path in given.folder.glob("*") if path.is_dir() or path.suffix == ".onnx")
     detector, recogniser = (next((path for path in models if part in path.name), None) for part in ("det", "rec"))
@@ -94,7 +94,7 @@ def main():
         parser.error("give the recogniser's list of characters with --characters")
     image = open_image(given.image) if given.image else render(LINES)
 
-    detect = kilnrt.compile(detector, [PAGES], precision=given.precision)
+    detect = kilnrt.compile(detector, [PAGES])
     recognise = kilnrt.compile(recogniser, [STRIPS], precision=given.precision)
     print(detect.report, recognise.report, sep="\n\n", end="\n\n")
     print(*read_text(detect, recognise, image, characters), sep="\n")

@@ -47,7 +47,7 @@ def test_paddle_itself_reads_the_rendered_lines():
 def test_each_model_is_one_engine_with_dynamic_shapes(part):
     small = [kilnrt.Input(min_shape=(1, 3, 64, 64), max_shape=(2, 3, 128, 128), opt_shape=(2, 3, 96, 96))]
     inputs = small if part == "det" else [kilnrt.Input(min_shape=(1, 3, 48, 32), max_shape=(2, 3, 48, 96))]
-    assert kilnrt.build_engine(pp_ocr(part, "paddle"), inputs, precision="fp16")[1:4] == b"trt"
+    assert kilnrt.build_engine(pp_ocr(part, "paddle"), inputs)[1:4] == b"trt"
 
 
 def test_the_example_reads_a_file_with_paddle_models(tmp_path):
@@ -62,6 +62,6 @@ def test_the_example_reads_a_file_with_paddle_models(tmp_path):
 @pytest.mark.gpu
 @pytest.mark.parametrize("form", ["paddle", "onnx"])
 def test_one_engine_each_reads_what_paddle_reads(form):
-    models = [compile_on("cuda", pp_ocr(part, form), inputs, precision="fp16") for part, inputs in INPUTS.items()]
+    models = [compile_on("cuda", pp_ocr(part, form), inputs) for part, inputs in INPUTS.items()]
     assert [backends_of(model.report) for model in models] == [["tensorrt"], ["tensorrt"]]
     assert [read(*models, lines) for lines in (ocr.LINES, OTHER_LINES)] == [ocr.LINES, OTHER_LINES]
