@@ -80,6 +80,11 @@ def writes(x):
     return a, b, c, d, x.scatter_add(1, rows, x), x.masked_scatter(x > 0, x * 2), F.one_hot(rows, 4)
 
 
+def speech(dilated, up, x):
+    y = dilated(x)
+    return y + torch.zeros_like(y), up(x).flip(1)  # TensorRT for RTX 1.6 cannot build that sum as it stands.
+
+
 def recurrent(layer):
     return lambda: Function(lambda rnn, x: rnn(x), rnn=layer(batch_first=True))
 
@@ -115,7 +120,9 @@ CASES = {
         IMAGES,
     ),
     "speech": (
-        lambda: each(nn.Conv1d(16, 8, 5, padding=6, dilation=3), nn.ConvTranspose1d(16, 8, 16, 8, 4)),
+        lambda: Function(
+            speech, dilated=nn.Conv1d(16, 8, 5, padding=6, dilation=3), up=nn.ConvTranspose1d(16, 8, 16, 8, 4)
+        ),
         Input((BATCH, 16, LENGTH)),
     ),
     "lstm": (recurrent(lambda **more: nn.LSTM(16, 8, 2, bidirectional=True, **more)), SEQUENCES),

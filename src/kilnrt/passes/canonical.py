@@ -197,6 +197,29 @@ def _convolution(graph: Graph, node: Node, x: Node, weight: Node, bias: Node | N
     return graph.reshape(batch, value(node).shape, like=node)
 
 
+@rule(aten.add.Tensor, aten.sub.Tensor, aten.mul.Tensor)
+def _with_filled(graph: Graph, node: Node, *operands: Any) -> Node | None:
+    """A tensor full of one number becomes that number, where the other operand has the result's shape already."""
+    commutes = node.target is not aten.sub.Tensor and node.kwargs.get("alpha", 1) == 1
+    for x, other in [operands, operands[::-1]][: 1 + commutes]:
+        if (number := _filling(other)) is None or not is_tensor(x) or graph.depends_on_data(node):
+            continue
+        dtype = value(node).dtype
+        if value(x).dtype == value(other).dtype == dtype != torch.bool and graph.shape(x) == graph.shape(node):
+            stored = torch.full((), number, dtype=dtype).item()
+            return graph.call(node.target, x, stored, like=node, **node.kwargs)
+    return None
+
+
+def _filling(node: Any) -> float | None:
+    if is_op(node, aten.zeros.default, aten.zeros_like.default, aten.new_zeros.default):
+        return 0
+    if is_op(node, aten.ones.default, aten.ones_like.default, aten.new_ones.default):
+        return 1
+    is_full = is_op(node, aten.full.default, aten.full_like.default, aten.new_full.default)
+    return node.args[-1] if is_full and isinstance(node.args[-1], int | float) else None
+
+
 @rule(aten.addmm.default)
 def _addmm(graph: Graph, node: Node, bias: Node, x: Node, matrix: Node) -> Node | None:
     if any(factor != 1 for factor in node.kwargs.values()) or graph.shape(bias) != graph.shape(node)[1:]:
