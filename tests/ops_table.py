@@ -28,7 +28,7 @@ def _table(title, pairs, package):
 
 def current_page():
     converters = [(op, entry.convert) for op, entries in CONVERTERS.items() for entry in entries]
-    tested = sorted({name.replace("nn.functional.", "F.") for name in listed()}, key=str.lower)
+    tested = sorted({name.replace("nn.functional.", "F.") for name in listed()}, key=lambda name: (name.lower(), name))
     return (
         PAGE.read_text().partition(_MARK)[0]
         + _MARK

@@ -62,8 +62,10 @@ def summarise(operators, outcomes):
     good = "matched" if any(outcome.kind in ("matched", "wrong") for outcome in outcomes) else "built"
     faulty = {name for name in operators if kinds[name]["wrong"] or kinds[name]["failed"]}
     passed = {name for name in operators if kinds[name][good]} - faulty
-    absent = operators.keys() - passed - faulty
-    for label, names in (("Wrong or failed", faulty), ("No sample reached an engine", absent)):
+    untraced = {name for name in operators if set(+kinds[name]) == {"untraced"}}
+    absent = operators.keys() - passed - faulty - untraced
+    groups = {"Wrong or failed": faulty, "No sample reached an engine": absent, "This torch cannot export": untraced}
+    for label, names in groups.items():
         if names:
             print(f"{label} ({len(names)}): {' '.join(sorted(names))}")
     for variant in dict.fromkeys(outcome.variant for outcome in outcomes):
@@ -85,7 +87,7 @@ def main(arguments=None, **settings):
         outcomes += found
         seconds += spent
         for o in found:
-            if o.kind in ("wrong", "failed") or (given.refusals and o.kind == "refused"):
+            if o.kind in ("wrong", "failed") or (given.refusals and o.kind in ("refused", "untraced")):
                 print(f"{o.kind.upper()} {o.operator} {o.variant} {o.sample}: {o.detail}", flush=True)
         if given.log:
             with given.log.open("a") as log:

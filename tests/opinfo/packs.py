@@ -26,7 +26,7 @@ OPTIONS = Options(require_full_compilation=True)
 
 @dataclass(frozen=True)
 class Outcome:
-    """`kind` is matched, built (with no GPU), folded, refused, failed or wrong."""
+    """`kind` is matched, built (with no GPU), folded, untraced (by torch.export), refused, failed or wrong."""
 
     operator: str
     variant: str
@@ -53,7 +53,7 @@ class Pack(nn.Module):
             try:
                 own = case.call([*given, *weights])
             except Exception as error:
-                untraced[case] = f"torch.export cannot trace it: {summary(error)}"
+                untraced[case] = summary(error)
             else:
                 spans[case] = slice(len(results), len(results) + len(own))
                 results += own
@@ -112,9 +112,9 @@ class Checker:
             outputs = results[spans[case]] if case in spans else []
             nodes = list(filter(is_computed, ancestors(item for item in outputs if isinstance(item, fx.Node))))
             if case in untraced:
-                self._note(case, "refused", untraced[case])
+                self._note(case, "untraced", untraced[case])
             elif not _holds(graph.signature.conditions, number, points[-1]):
-                self._note(case, "refused", "torch.export fixes its sizes")
+                self._note(case, "untraced", "torch.export fixes its sizes")
             elif left := [node for node in nodes if node not in taken]:
                 reason = self.backend.refusal(graph, left[0]) or "it needs the host"
                 self._note(case, "refused", f"{op_name(producer(left[0]))}: {reason}")

@@ -13,6 +13,7 @@ from opinfo.packs import Checker, Outcome
 from opinfo.samples import cases
 
 _PATIENCE_SECONDS = 300
+_NO_ENGINE = ("untraced", "refused", "folded")
 _SECOND_CHANCES = 4  # Further samples of an operator whose first one reached no engine.
 
 
@@ -65,7 +66,7 @@ def _serve(pipe, make_checker, device):
         chosen = [case for request in requests for case in cases(request)]
         checker.seconds.update(samples=time.process_time() - start)
         checker.check(chosen)
-        reached = {outcome.operator for outcome in checker.outcomes if outcome.kind not in ("refused", "folded")}
+        reached = {outcome.operator for outcome in checker.outcomes if outcome.kind not in _NO_ENGINE}
         again = [r for r in requests if r.operator not in reached and r.start == 0 and r.variant == "float32"]
         checker.check([case for r in again for case in cases(replace(r, start=r.stop, stop=r.stop + _SECOND_CHANCES))])
         checker.seconds.update({f"all of {requests[0].variant}": time.process_time() - start})
