@@ -231,3 +231,10 @@ def has_quotient(number: torch.SymFloat) -> bool:
     from torch.utils._sympy.functions import FloatTrueDiv, IntTrueDiv
 
     return sympy_expr(number).has(FloatTrueDiv, IntTrueDiv)
+
+
+def fake_convolution(*arguments: Any) -> torch.Tensor:
+    """The op's own fake kernel chooses a library first, which torch 2.11 cannot do for a size that data decides."""
+    from torch._meta_registrations import meta_conv
+
+    return meta_conv(*arguments)
