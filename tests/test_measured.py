@@ -139,3 +139,10 @@ def test_a_size_from_an_op_with_several_results(device, compile_here):
     fast = compile_here(Function(function), [Input((40,), torch.int64, values=(0, 20))])
     assert "aten.sqrt.default" in compiled_ops(fast.report)
     assert_close(fast(x := torch.arange(40, device=device) % 7), function(x))
+
+
+def test_a_decoder_in_half_precision(device):
+    model, inputs = Voice().to(device).eval(), [Input((6, 16)), Input((6,), torch.int64, values=(2, 5))]
+    fast = kilnrt.compile(model, inputs, device=device, precision="fp16", backends="tensorrt", repair=False)
+    given = torch.randn(6, 16, device=device), torch.full([6], 3, device=device)
+    assert_close(fast(*given), model(*given), 1e-2)

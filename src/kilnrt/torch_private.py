@@ -238,3 +238,9 @@ def fake_convolution(*arguments: Any) -> torch.Tensor:
     from torch._meta_registrations import meta_conv
 
     return meta_conv(*arguments)
+
+
+def has_sizes_from_data(fake: torch.Tensor) -> bool:
+    from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
+
+    return has_free_unbacked_symbols(fake)
