@@ -158,7 +158,8 @@ ON_DATA = "s = ReduceSum <keepdims=0> (x)  c = Greater(s, zero)"
 LOOP = """g (float[n,3] x) => ({outputs})
     <float limit={{40}}, float one={{1}}, int64 most={{{most}}}, bool on={{1}}> {{
     {outputs} = Loop(most, on, x) <body = b (int64 i, bool go, float[?,?] v) => (again, next {scanned}) {{
-        size = Abs(v)  more = Add(size, w)  next = Add(more, one)  top = ReduceMax <keepdims=0> (next)  {again} }}> }}"""
+        size = Abs(v)  more = Add(size, w)  next = Add(more, one)  top = ReduceMax <keepdims=0> (next)
+        {again} }}> }}"""
 UNTIL = "again = Less(top, limit)"
 FLOWS = {
     "known branch": (

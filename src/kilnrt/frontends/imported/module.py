@@ -137,7 +137,7 @@ class _Parts:
             for inputs in self._trial_inputs():
                 try:
                     held = {name: tensor for name, (_, tensor) in self.held.items()}
-                    self.run(Evaluator(self.model.ops, steps, observe=observe), inputs, held)
+                    self.run(Evaluator(self.model.ops, steps, labelled=False, observe=observe), inputs, held)
                 except Exception as error:
                     failures.append(error)
                 else:

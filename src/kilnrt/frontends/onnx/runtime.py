@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import base64
+import contextlib
 from collections.abc import Callable, Mapping
 from functools import lru_cache
 from importlib import util
@@ -44,7 +45,12 @@ class OnnxRuntime:
     def load(self) -> Run:
         if any(node.op in _RANDOM for node in self._main.walk()):
             raise NotImplementedError("its random numbers are not PyTorch's")
-        return _session(str(self._model) if isinstance(self._model, Path) else self._model.SerializeToString())
+        path = self._model if isinstance(self._model, Path) else None
+        if any(node.op == "Sigmoid" for node in self._main.nodes):
+            data = self._model.read_bytes() if isinstance(self._model, Path) else self._model.SerializeToString()
+            with contextlib.suppress(Exception):  # It has no Softplus for some types.
+                return _session(_with_exact_sigmoids(data), path and path.parent)
+        return _session(str(path) if isinstance(self._model, Path) else self._model.SerializeToString())
 
     def describe(self, node: Node, inputs: list[Any]) -> str:
         if node not in self._nodes or node.blocks or any(isinstance(item, list) for item in inputs):
@@ -72,6 +78,21 @@ def run_step(payload: str, inputs: list[Any]) -> list[torch.Tensor]:
     return _step(payload)(leaves(inputs))
 
 
+def _with_exact_sigmoids(data: bytes) -> bytes:
+    """ONNX Runtime's own is only good to 1e-7, which is all that a detector returns where it finds nothing."""
+    model, nodes = ModelProto.FromString(data), []
+    for node in model.graph.node:
+        if node.op_type == "Sigmoid" and not node.domain:
+            names = [node.input[0], *(f"{node.output[0]} (step {step})" for step in range(3)), node.output[0]]
+            steps = zip(("Neg", "Softplus", "Neg", "Exp"), names, names[1:], strict=False)
+            nodes += [helper.make_node(op, [source], [result]) for op, source, result in steps]
+        else:
+            nodes.append(node)
+    del model.graph.node[:]
+    model.graph.node.extend(nodes)
+    return model.SerializeToString()
+
+
 def _changed_in(op: str, version: int, domain: str) -> int:
     """The oldest opset in which the op means the same, since ONNX Runtime may not know the newest."""
     if not onnx.defs.has(op, version, domain):
@@ -93,7 +114,7 @@ def _step(payload: str) -> Run:
     return _session(model.SerializeToString())
 
 
-def _session(model: str | bytes) -> Run:
+def _session(model: str | bytes, folder: Path | None = None) -> Run:
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
@@ -101,6 +122,8 @@ def _session(model: str | bytes) -> Run:
     options.enable_cpu_mem_arena = False
     options.intra_op_num_threads = torch.get_num_threads()
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+    if folder is not None:
+        options.add_session_config_entry("session.model_external_initializers_file_folder_path", str(folder))
     # Its rewrites change the answers of quantised models. The reference is what the file says.
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     session = onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])

@@ -1,0 +1,59 @@
+"""Trained ONNX models, against ONNX Runtime."""
+
+import downloads
+import onnx_models
+import pytest
+import torch
+from onnx_models import in_onnxruntime, ops_of
+from support import assert_close, backends_of, compile_on, relative_error
+
+import kilnrt
+from kilnrt import Dim, Input
+
+pytestmark = pytest.mark.pretrained
+
+BATCH = Dim("batch", min=1, opt=1, max=2)
+OCR_SHAPES = {
+    "det": (BATCH, 3, Dim("height", min=32, opt=64, max=128), Dim("width", min=32, opt=96, max=128)),
+    "rec": (BATCH, 3, 48, Dim("width", min=16, opt=96, max=160)),
+}
+OCR_CALLS = {"det": [(1, 3, 32, 32), (2, 3, 96, 128)], "rec": [(1, 3, 48, 16), (2, 3, 48, 123)]}
+
+
+@pytest.mark.parametrize("part", OCR_SHAPES)
+def test_pp_ocr_becomes_one_engine_with_dynamic_shapes(part):
+    engine = kilnrt.build_engine(downloads.pp_ocr(part, "onnx"), [Input(OCR_SHAPES[part])], precision="fp16")
+    assert len(engine) > 2e6
+
+
+@pytest.mark.parametrize("part", OCR_SHAPES)
+def test_pp_ocr_matches(part, device):
+    path = downloads.pp_ocr(part, "onnx")
+    fast = compile_on(device, path, [Input(OCR_SHAPES[part])], require_full_compilation=True)
+    for shape in OCR_CALLS[part]:
+        x = torch.randn(shape)
+        assert_close(fast(x), in_onnxruntime(path, x), 1e-4 if device == "cpu" else 2e-2)
+
+
+def test_minilm_gets_whole_ops_and_matches(device):
+    path, shape = onnx_models.minilm(), (BATCH, Dim("length", min=2, opt=16, max=32))
+    fast = compile_on(device, path, [Input(shape)] * 3, require_full_compilation=True)
+    assert {"scaled_dot_product_attention", "layer_norm", "gelu", "linear"} <= ops_of(fast.report)
+    assert not {"softmax.int", "erf", "matmul", "sqrt"} & ops_of(fast.report)
+    ids, mask = torch.randint(30000, (2, 11)), (torch.arange(11) < torch.tensor([[11], [6]])).long()
+    assert_close(fast(ids, mask, ids * 0), in_onnxruntime(path, ids, mask, ids * 0), 1e-3)
+
+
+def test_piper_matches_without_noise_and_has_its_decoder_compiled(device):
+    path, quiet = onnx_models.piper(), torch.tensor([0.0, 1.0, 0.0])
+    inputs = [Input((1, Dim("phonemes", min=8, opt=12, max=24))), Input((1,)), quiet]
+    fast = compile_on(device, path, inputs)
+    assert "nonzero" not in ops_of(fast.report)
+    if device != "cpu":
+        assert backends_of(fast.report).count("tensorrt") == 2 and fast.report.regions[-1].backend == "tensorrt"
+    for count in (9, 24):
+        call = torch.randint(1, 130, (1, count)), torch.tensor([count]), quiet
+        found, wanted = fast(*call), in_onnxruntime(path, *call)
+        assert found.shape == wanted.shape and relative_error(found, wanted) < (1e-3 if device == "cpu" else 3e-2)
+    noisy = [fast(*call[:2], torch.tensor([0.667, 1.0, 0.0])) for _ in range(2)]
+    assert not torch.equal(*noisy)
