@@ -110,7 +110,10 @@ class Graph:
 
     def infer(self, node: Node) -> None:
         with torch_private.faking(self.mode), torch_private.whole_rnns():
-            node.meta["val"] = apply(node, value)
+            if node.target is aten.convolution.default and torch_private.has_sizes_from_data(value(node.args[0])):
+                node.meta["val"] = torch_private.fake_convolution(*fx.map_arg(node.args, value))
+            else:
+                node.meta["val"] = apply(node, value)
 
     def size(self, number: Any) -> Any:
         """A number as an argument: itself if fixed, else a node that computes it from the dims."""
