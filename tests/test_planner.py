@@ -83,6 +83,12 @@ def test_synthetic_lengths_fill_their_axis():
     assert lengths[0] == lengths.max() == 80 and 40 <= lengths.min() < 80
 
 
+def test_conditions_on_one_dim_are_reported_as_its_sizes():
+    model = Function(lambda x: x + 1 if x.shape[0] % 8 != 3 and x.shape[0] % 8 != 4 else x)
+    fast = kilnrt.compile(model, [Input((Dim("n", min=2, opt=8, max=16),))], device="cpu")
+    assert "Calls are refused unless n is in 2, 5..10, 13..16." in fast.report.notes
+
+
 def test_the_range_of_a_size_that_is_not_monotonic():
     assert size_range(("+", ("%", "n", 3), 1), [Dim("n", min=1, opt=4, max=7)]) == (1, 2, 3)
 

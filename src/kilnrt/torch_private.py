@@ -233,14 +233,22 @@ def has_quotient(number: torch.SymFloat) -> bool:
     return sympy_expr(number).has(FloatTrueDiv, IntTrueDiv)
 
 
-def fake_convolution(*arguments: Any) -> torch.Tensor:
-    """The op's own fake kernel chooses a library first, which torch 2.11 cannot do for a size that data decides."""
+@contextmanager
+def convolving_anywhere(operands: Sequence[Any]) -> Iterator[None]:
+    """A fake convolution chooses a library by its size, which torch 2.11 cannot do for one that the data decides."""
     from torch._meta_registrations import meta_conv
-
-    return meta_conv(*arguments)
-
-
-def has_sizes_from_data(fake: torch.Tensor) -> bool:
     from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
+    from torch.utils._python_dispatch import TorchDispatchMode
 
-    return has_free_unbacked_symbols(fake)
+    if not any(isinstance(item, torch.Tensor) and has_free_unbacked_symbols(item) for item in operands):
+        yield
+        return
+
+    class Mode(TorchDispatchMode):
+        supports_higher_order_operators = True
+
+        def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+            return (meta_conv if op is torch.ops.aten.convolution.default else op)(*args, **kwargs or {})
+
+    with Mode():
+        yield

@@ -46,7 +46,7 @@ class Expected:
 
     @property
     def is_informative(self) -> bool:
-        return not len(self.values) or not bool(self.values.isnan().all())
+        return not len(self.values) or not bool(self.values.to(_wide(self.values.dtype)).isnan().all())
 
     def mismatch(self, result: Any) -> str | None:
         found = torch.as_tensor(result)
@@ -62,7 +62,7 @@ class Expected:
             return math.inf
         if not (wanted.is_floating_point() or wanted.is_complex()):
             return int((found != wanted).sum()) / max(len(wanted), 1)
-        found, wanted = (x.to(torch.promote_types(wanted.dtype, torch.float32)) for x in (found, wanted))
+        found, wanted = (x.to(_wide(wanted.dtype)) for x in (found, wanted))
         # A mask's "minus infinity" is often the type's lowest number, which would swamp every other element.
         limit = torch.finfo(self.values.dtype).max / 2
         ordinary = wanted.abs() < limit
@@ -75,6 +75,11 @@ class Expected:
         spread = (difference / peak).norm() / (wanted / peak).norm().clamp(min=1)
         error = float(torch.maximum(spread, difference.max() / peak / _OUTLIER_FACTOR))
         return math.inf if math.isnan(error) else error
+
+
+def _wide(dtype: torch.dtype) -> torch.dtype:
+    """At least FP32. torch promotes no 8-bit float."""
+    return torch.float32 if dtype.itemsize == 1 else torch.promote_types(dtype, torch.float32)
 
 
 def coarsest_precision(graph: Graph, source_dtype: str, on_gpu: bool) -> str:

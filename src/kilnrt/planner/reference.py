@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import cache, partial
 from typing import Any
@@ -20,6 +21,7 @@ from kilnrt.planner.accuracy import Expected, coarsest_precision, exact_results
 from kilnrt.planner.checks import Check, Checks, same_draws
 from kilnrt.planner.synthetic import choose_fills, generate
 
+_MAX_LISTED = 1 << 14
 _CORNERS = {"opt": "usual", "min": "smallest", "max": "largest"}
 
 
@@ -62,14 +64,15 @@ class Reference:
 
         torch records both the model's branches and its own, such as whether a size of 1 broadcasts.
         """
-        signature, tested, kept = self._graph.signature, [], []
+        signature, tested, kept, binding = self._graph.signature, [], [], []
         for condition in signature.conditions:
             failing = _failing_sizes(signature, condition)
             if failing and all(self._agrees(graph_runner, sizes) for sizes in failing):
                 tested += failing
             else:
                 kept.append(condition)
-                self.notes += [f"Calls are refused unless {size_math.text(condition)}."] * bool(failing)
+                binding += [condition] * bool(failing)
+        self.notes += [f"Calls are refused unless {text}." for text in _in_words(signature, binding)]
         signature = self.checks.signature = self._graph.signature = replace(signature, conditions=tuple(kept))
         for corner, adjective in _CORNERS.items():
             if (broken := signature.broken_condition(signature.corner(corner))) is not None:
@@ -140,6 +143,19 @@ class Reference:
             except Exception:  # The model's code names a type or a device of its own.
                 continue
         return [0.0] * len(expected)
+
+
+def _in_words(signature: Signature, conditions: list[size_math.Expr]) -> Iterator[str]:
+    """Several conditions on one dim become the sizes that meet them all."""
+    for dim in signature.dims:
+        own = [condition for condition in conditions if size_math.dims_in(condition) == {dim.name}]
+        if len(own) > 1 and dim.max - dim.min <= _MAX_LISTED:
+            conditions = [condition for condition in conditions if condition not in own]
+            met = [n for n in range(dim.min, dim.max + 1) if all(size_math.evaluate(c, {dim.name: n}) for c in own)]
+            runs = [[n for _, n in run] for _, run in itertools.groupby(enumerate(met), lambda pair: pair[1] - pair[0])]
+            listed = [f"{run[0]}..{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs]
+            yield f"{dim.name} is in {', '.join([*listed[:3], '...', listed[-1]] if len(listed) > 6 else listed)}"
+    yield from map(size_math.text, conditions)
 
 
 def _small_sizes(signature: Signature) -> list[Sizes]:
