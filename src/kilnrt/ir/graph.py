@@ -109,11 +109,9 @@ class Graph:
         return node
 
     def infer(self, node: Node) -> None:
-        with torch_private.faking(self.mode), torch_private.whole_rnns():
-            if node.target is aten.convolution.default and torch_private.has_sizes_from_data(value(node.args[0])):
-                node.meta["val"] = torch_private.fake_convolution(*fx.map_arg(node.args, value))
-            else:
-                node.meta["val"] = apply(node, value)
+        operands = list(map(value, node.all_input_nodes))
+        with torch_private.faking(self.mode), torch_private.whole_rnns(), torch_private.convolving_anywhere(operands):
+            node.meta["val"] = apply(node, value)
 
     def size(self, number: Any) -> Any:
         """A number as an argument: itself if fixed, else a node that computes it from the dims."""
