@@ -17,7 +17,7 @@ import kilnrt
 from kilnrt import Dim, Input
 
 LINES = ["Clay is fired in a kiln", "Glaze melts at 1280 degrees", "Open the door on Monday"]
-MAX_SIDE, LINE_HEIGHT, MAX_WIDTH, MAX_BATCH = 960, 48, 1280, 8
+MAX_SIDE, LINE_HEIGHT, MAX_WIDTH, MAX_BATCH = 960, 48, 1280, 4
 PAGES = Input((1, 3, Dim("height", min=64, opt=192, max=MAX_SIDE), Dim("width", min=64, opt=512, max=MAX_SIDE)))
 STRIPS = Input((Dim("lines", opt=3, max=MAX_BATCH), 3, LINE_HEIGHT, Dim("width", min=64, opt=480, max=MAX_WIDTH)))
 
