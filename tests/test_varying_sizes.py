@@ -172,6 +172,15 @@ def test_a_half_precision_model_matches(name):
         assert relative_error(fast(x)[0], model(x)[0]) < 5e-3
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+def test_max_pooling_keeps_a_nan(dtype):
+    model, x = nn.MaxPool2d(3, 2, 1), torch.randn(2, 8, 12, 12).to("cuda", dtype)
+    fast = compile_on("cuda", model.eval(), (x,), require_full_compilation=True)
+    x[x > 1.5] = math.nan
+    assert_close(fast(x), model(x))
+
+
 def test_a_branch_that_tensorrt_cannot_take_is_named():
     model = Function(lambda x: torch.cond(x.sum() > 0, lambda x: x.double().sin().float(), torch.cos, (x,)))
     (refusal,) = [r for r in kilnrt.explain(model, (torch.ones(4),)).refusals if r.op == "cond"]

@@ -72,7 +72,8 @@ def is_multiple(size: Any, other: Any, factor: float = 1) -> bool:
 
 
 def usual_size(size: Any) -> int:
-    return size_hint(size) if isinstance(size, torch.SymInt) else size
+    """A size that depends on data has no example, and counts as 1."""
+    return (size_hint(size) or 1) if isinstance(size, torch.SymInt) else size
 
 
 def only_user(node: Node) -> Node | None:

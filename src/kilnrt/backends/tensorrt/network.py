@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import operator
 from collections.abc import Callable, Iterable, Sequence
 from functools import reduce
@@ -178,6 +179,13 @@ class Network:
         if x.ndim == 0:
             return x
         return self.apply("reduce", x, getattr(self.trt.ReduceOperation, name), self.axes(x, axes), keepdim)
+
+    def extreme(self, name: str, x: Value, axes: Sequence[int], keepdim: bool) -> Value:
+        """A reduction to the "MAX" or "MIN" in which a NaN is the result, as in torch. TensorRT's may drop it."""
+        best = self.reduce(name, x, axes, keepdim)
+        if not x.dtype.is_floating_point:
+            return best
+        return self.where(self.reduce("MAX", x.is_nan().to(x.dtype), axes, keepdim) > 0, math.nan, best)
 
     def axes(self, x: Value, axes: Iterable[int]) -> int:
         """TensorRT names axes by the bits of one integer."""

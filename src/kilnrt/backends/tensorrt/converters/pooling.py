@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from kilnrt.backends.tensorrt.axes import counting, floor_divided, is_inside, lined_up, sliding, take
+from kilnrt.backends.tensorrt.axes import counting, floor_divided, is_inside, lined_up, sliding, take, unsqueezed
 from kilnrt.backends.tensorrt.converters.convolution import as_image, per_axis
 from kilnrt.backends.tensorrt.network import Network
 from kilnrt.backends.tensorrt.registry import converter
@@ -75,12 +75,15 @@ def _maxima(net: Network, x: Value, windows: Windows, with_places: bool) -> Any:
         first = net.reduce("MIN", net.where(counts, positions, 2**31 - 1), [1], True)
         positions, size = net.where(counts, positions, first), x.size(axis)
         seen = take(net, x, positions, axis)
-        x = net.reduce("MAX", seen, [axis + 1], False)
+        x = net.extreme("MAX", seen, [axis + 1], False)
         if with_places:
             own = lined_up(net, positions * step, axis, seen.ndim)
             candidates = own if places is None else own + take(net, places, positions, axis)
-            wins = seen.equals(net.reduce("MAX", seen, [axis + 1], True)) | ~seen.equals(seen)
+            wins = seen.equals(unsqueezed(net, x, axis + 1))
             places = net.reduce("MIN", net.where(wins, candidates, 2**31 - 1), [axis + 1], False)
+            if x.dtype.is_floating_point:  # Of several NaNs, torch takes the last.
+                last = net.reduce("MAX", net.where(seen.is_nan(), candidates, 0), [axis + 1], False)
+                places = net.where(x.is_nan(), last, places)
             step = step * size
     return (x, places) if with_places else x
 
@@ -142,7 +145,7 @@ def adaptive_maximum(rank: int, net: Network, x: Value, _: Any) -> Any:
     if any(user.args[1] for user in net.node.users):
         return _maxima(net, x, _adaptive_windows(net, x, rank), True)
     if net.shape[-rank:] == [1] * rank:
-        return net.reduce("MAX", x, range(-rank, 0), True), None
+        return net.extreme("MAX", x, range(-rank, 0), True), None
     pool = _even_pool(net, x, net.shape[-rank:])
     return pool.layer("MAX") if pool else _maxima(net, x, _adaptive_windows(net, x, rank), False), None
 

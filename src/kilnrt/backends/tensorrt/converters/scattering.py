@@ -45,8 +45,12 @@ def combined(net: Network, x: Value, axis: int, index: Value, source: Value, red
     largest = math.inf if dtype.is_floating_point else torch.iinfo(dtype).max
     neutral = {"SUM": 0, "PROD": 1, "MAX": -largest - 1, "MIN": largest}[name]
     hits = axes.unsqueezed(net, index, axis).equals(axes.counting(net, x.size(axis), axis, x.ndim + 1))
-    result = net.reduce(name, net.where(hits, axes.unsqueezed(net, source, axis), neutral, dtype), [axis + 1], False)
-    result = net.binary(name, x, result) if with_x else result
+    terms = net.where(hits, axes.unsqueezed(net, source, axis), neutral, dtype)
+    result = (net.extreme if name in ("MAX", "MIN") else net.reduce)(name, terms, [axis + 1], False)
+    if with_x:
+        joined = net.binary(name, x, result)
+        drops_nan = name in ("MAX", "MIN") and dtype.is_floating_point
+        result = net.where(x.is_nan() | result.is_nan(), math.nan, joined) if drops_nan else joined
     count = net.reduce("SUM", hits.to(torch.int32), [axis + 1], False)
     if reduce == "mean":
         divisor = net.binary("MAX", count + int(with_x), 1)
