@@ -1,10 +1,11 @@
 """Rewrites from graph to graph, in the order in which they run."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from functools import partial
 
 import torch
 
+from kilnrt.core.errors import KilnError
 from kilnrt.ir.graph import Graph
 from kilnrt.ir.nodes import aten
 from kilnrt.ir.verifier import result_types, verify
@@ -23,8 +24,13 @@ from kilnrt.passes.projections import merge_projections
 from kilnrt.passes.selection import Selector
 from kilnrt.passes.spelled_attention import raise_attention
 
+# Back ends rely on one spelling of each op and on folded constants, and the precision is the user's own choice.
+_REQUIRED = (canonicalize, fold_constants, "products_with_folded_weights", "set_precision")
 
-def optimize(graph: Graph, precision: torch.dtype | None, fp32_ops: Selector, pinned: Selector) -> None:
+
+def optimize(
+    graph: Graph, precision: torch.dtype | None, fp32_ops: Selector, pinned: Selector, disabled: Collection[str] = ()
+) -> None:
     """`precision` is `None` to keep the model's types. Nodes that either selector names stay whole."""
     keep = fp32_ops | pinned
     passes: dict[str, Callable[[Graph], None]] = {
@@ -46,8 +52,13 @@ def optimize(graph: Graph, precision: torch.dtype | None, fp32_ops: Selector, pi
         "set_precision": partial(set_precision, precision=precision, fp32_ops=fp32_ops),
         "fold_cast_weights": fold_constants,
     }
+    optional = [name for name, rewrite in passes.items() if name not in _REQUIRED and rewrite not in _REQUIRED]
+    if unknown := [name for name in disabled if name not in optional]:
+        raise KilnError(f"There is no pass {unknown[0]!r} to disable. The optional ones are {', '.join(optional)}.")
     results = result_types(graph)
     for name, rewrite in passes.items():
+        if name in disabled:
+            continue
         rewrite(graph)
         graph.prune()
         verify(graph, results, name)
