@@ -88,6 +88,7 @@ def test_doctor(kilnrt):
         ("build support:mlp --min-shapes 1x16", "same inputs"),
         ("build support:mlp --shapes 1x16 --precision int4", "Use one of fp32"),
         ("build support:mlp --shapes 1x16 --useDLACore=3 --allowGPUFallback", "dla:3 is not there"),
+        ("build support:mlp --shapes 1x16 --disable-pass nothing", "fold_batch_norms"),
         ("build support:mlp --shapes 1x16 -o .", "Cannot write"),
         ("build text.pt2 -o text.pt2", "different files"),
         ("inspect text.onnx", "not a .kiln file"),

@@ -109,7 +109,7 @@ def prepare(
     pinned.require_matches(graph, "torch_executed_ops")
     with events.stage("optimise"):
         dtype = getattr(torch, PRECISIONS[precision]) if precision else None
-        optimize(graph, None if dtype == source.dtype else dtype, fp32_ops, pinned)
+        optimize(graph, None if dtype == source.dtype else dtype, fp32_ops, pinned, options.disabled_passes)
     if fp32_ops.names or pinned.names or precision not in (None, own):
         onnx_file = None  # The parser takes the file as it is.
     if options.backends == ("parser",) and onnx_file is None:

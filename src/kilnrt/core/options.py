@@ -49,6 +49,7 @@ class Options:
     time_budget: float | None = None
     torch_executed_ops: tuple[str, ...] = ()
     fp32_ops: tuple[str, ...] = ()
+    disabled_passes: tuple[str, ...] = ()
     min_block_size: int = 3
     require_full_compilation: bool = False
     repair: bool = True
@@ -73,7 +74,7 @@ class Options:
         given = {name: value for name, value in given.items() if value is not None}
         if "precision" in given:
             given["precision"] = _precision(given["precision"])
-        for name in given.keys() & {"backends", "torch_executed_ops", "fp32_ops"}:
+        for name in given.keys() & {"backends", "torch_executed_ops", "fp32_ops", "disabled_passes"}:
             given[name] = _names(given[name])
         if "backends" in given:
             given["backends"] = _backends(given["backends"])
