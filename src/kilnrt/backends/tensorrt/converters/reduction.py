@@ -47,12 +47,7 @@ converter(aten.all.default, aten.all.dim, aten.all.dims)(partial(_quantify, "MIN
 
 
 def _extreme(name: str, net: Network, x: Value, axes: Axes = None, keepdim: bool = False) -> Value:
-    """A NaN is the result, as in torch. TensorRT's reduction may drop it."""
-    x = x.to(torch.int32) if x.dtype == torch.bool else x
-    best = net.reduce(name, x, _axes(x, axes), keepdim)
-    if not x.dtype.is_floating_point:
-        return best
-    return net.where(net.reduce("MAX", x.is_nan().to(x.dtype), _axes(x, axes), keepdim) > 0, math.nan, best)
+    return net.extreme(name, x.to(torch.int32) if x.dtype == torch.bool else x, _axes(x, axes), keepdim)
 
 
 converter(aten.amax.default, aten.max.default)(partial(_extreme, "MAX"))
