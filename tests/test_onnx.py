@@ -6,9 +6,10 @@ import numpy as np
 import onnx
 import pytest
 import torch
+from onnx.reference import ReferenceEvaluator
 from onnx_cases import without_runtime
 from onnx_models import in_onnxruntime, ops_of, parse
-from support import Function, assert_close, backends_of, compile_on, python
+from support import Function, assert_close, backends_of, compile_on, python, relative_error
 from torch import nn
 
 import kilnrt
@@ -245,6 +246,21 @@ def test_weights_of_four_bits_are_read():
     model.graph.initializer.append(onnx.numpy_helper.from_array(randn(2, 3), "s"))
     x, scales = torch.randn(2, 4), torch.tensor(onnx.numpy_helper.to_array(model.graph.initializer[1]))
     assert_close(kilnrt.compile(model)(x), x @ (torch.arange(-8, 4).reshape(4, 3) * scales.repeat_interleave(2, 0)))
+
+
+QUANTIZED = {
+    "pairs": "q = QuantizeLinear(x, s, z)  d = DequantizeLinear(q, s, z)  v = DequantizeLinear(w, s)  y = MatMul(d, v)",
+    "dynamic": """q, step, zero = DynamicQuantizeLinear(x)  sums = MatMulInteger(q, w, zero)
+        wide = Cast <to=1> (sums)  y = Mul(wide, step)""",
+}
+
+
+@pytest.mark.parametrize("name", QUANTIZED)
+def test_a_quantised_product_stays_in_one_engine(name, device):
+    weights = {"s": np.float32(1 / 32), "z": np.uint8(120), "w": (randn(600, 8) * 20).clip(-63, 63).astype(np.int8)}
+    model = parse(f"g (float[n,600] x) => (y) {{ {QUANTIZED[name]} }}", 21, **weights)
+    fast, x = compile_on(device, model, [Input((N, 600))], require_full_compilation=True), torch.randn(5, 600)
+    assert relative_error(fast(x), torch.from_numpy(ReferenceEvaluator(model).run(None, {"x": x.numpy()})[0])) < 1e-3
 
 
 LACKING = """g (float[n,3] x) => (y) { a = Tanh(x)  ["cut"] b = ai.onnx.ml.Binarizer <threshold=0.2> (a)

@@ -1,14 +1,24 @@
 """Trained ONNX models, against ONNX Runtime."""
 
+from collections import Counter
+
 import downloads
 import onnx_models
 import pytest
 import torch
+import transformers
+from faulty import BuiltByTensorRT, install
 from onnx_models import in_onnxruntime, ops_of
 from support import assert_close, backends_of, compile_on, relative_error
 
 import kilnrt
 from kilnrt import Dim, Input
+from kilnrt.backends.fused.kernels.tiles import Gpu
+from kilnrt.backends.fused.lowering import Lowering
+from kilnrt.compiled.compiling import prepare
+from kilnrt.core.events import Events
+from kilnrt.core.options import Options
+from kilnrt.planner.plan import split
 
 pytestmark = pytest.mark.pretrained
 
@@ -44,13 +54,28 @@ def test_minilm_gets_whole_ops_and_matches(device):
     assert_close(fast(ids, mask, ids * 0), in_onnxruntime(path, ids, mask, ids * 0), 1e-3)
 
 
-def test_piper_matches_without_noise_and_has_its_decoder_compiled(device):
+def test_minilm_gets_the_fused_kernels_that_it_gets_from_pytorch():
+    def kinds(model):
+        options, ids = Options(precision="fp16"), torch.ones(1, 128, dtype=torch.int64)
+        graph = prepare(model, [ids] * 3, None, "cpu", options, Events()).graph
+        (region,) = split(graph, "fused", options).regions
+        return Counter(task.kind for task in Lowering(region, Gpu(90, 132, 232448)).schedule.tasks)
+
+    config = transformers.BertConfig(
+        hidden_size=384, num_hidden_layers=6, num_attention_heads=12, intermediate_size=1536
+    )
+    assert kinds(onnx_models.minilm()) == kinds(transformers.BertModel(config, add_pooling_layer=False).eval())
+
+
+def test_piper_matches_without_noise_and_has_its_decoder_compiled(device, monkeypatch):
     path, quiet = onnx_models.piper(), torch.tensor([0.0, 1.0, 0.0])
     inputs = [Input((1, Dim("phonemes", min=8, opt=12, max=24))), Input((1,)), quiet]
-    fast = compile_on(device, path, inputs)
+    if device == "cpu":  # The engines are built all the same, though PyTorch runs in their place.
+        install(monkeypatch, inductor=BuiltByTensorRT())
+    backend = "inductor" if device == "cpu" else "tensorrt"
+    fast = compile_on(device, path, inputs, backends=[backend])
     assert "nonzero" not in ops_of(fast.report)
-    if device != "cpu":
-        assert backends_of(fast.report).count("tensorrt") == 2 and fast.report.regions[-1].backend == "tensorrt"
+    assert backends_of(fast.report).count(backend) == 2 and fast.report.regions[-1].backend == backend, fast.report
     for count in (9, 24):
         call = torch.randint(1, 130, (1, count)), torch.tensor([count]), quiet
         found, wanted = fast(*call), in_onnxruntime(path, *call)

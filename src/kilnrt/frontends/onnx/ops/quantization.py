@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import math
+import operator
+from functools import reduce
 from typing import Any
 
 import torch
@@ -13,7 +15,6 @@ from kilnrt.frontends.onnx.ops import op
 from kilnrt.frontends.onnx.ops.arithmetic import converted
 from kilnrt.frontends.onnx.ops.convolution import conv
 from kilnrt.frontends.onnx.types import NARROW, torch_type
-from kilnrt.torch_private import is_certain
 
 _EXACT_IN_FP32 = 2**24 // 255**2
 """How many products of bytes can be added before FP32 rounds."""
@@ -67,36 +68,40 @@ def _unblocked(values: Any, x: Tensor, axis: int, block_size: int) -> Any:
 def dynamic_quantize(x: Tensor) -> tuple[Tensor, ...]:
     low, high = x.amin().clamp(max=0), x.amax().clamp(min=0)
     scale = torch.where(high == low, 1, (high - low) / 255)
-    zero_point = (-low / scale).round().clamp(0, 255).to(torch.uint8)
+    zero_point = quantize.stored((-low / scale).round().clamp(0, 255), torch.uint8)
     return quantize.quantize(x, scale, zero_point, 0, torch.uint8), scale, zero_point
 
 
-def _centred(x: Tensor, zero_point: Tensor | None, axis: int, terms: Any) -> Tensor:
-    """Integers as floats that are wide enough to hold a sum of `terms` products exactly."""
-    dtype = torch.float32 if is_certain(terms <= _EXACT_IN_FP32) else torch.float64
-    return x.to(dtype) if zero_point is None else x.to(dtype) - quantize.along(zero_point, axis, x).to(dtype)
+def _centred(x: Tensor, zero_point: Tensor | None, axis: int) -> Tensor:
+    return quantize.as_float(x) - (0 if zero_point is None else quantize.along(quantize.as_float(zero_point), axis, x))
 
 
 @op("MatMulInteger")
 def matmul_integer(a: Tensor, b: Tensor, a_zero: Tensor | None = None, b_zero: Tensor | None = None) -> Tensor:
-    return (_centred(a, a_zero, -2, a.shape[-1]) @ _centred(b, b_zero, -1, a.shape[-1])).int()
+    a, b = _centred(a, a_zero, -2), _centred(b, b_zero, -1)
+    if not isinstance(a.shape[-1], int):
+        return (a.double() @ b.double()).int()
+    parts = zip(a.split(_EXACT_IN_FP32, -1), b.split(_EXACT_IN_FP32, max(b.ndim - 2, 0)), strict=True)
+    return reduce(operator.add, ((left @ right).int() for left, right in parts))
 
 
 @op("ConvInteger")
 def conv_integer(
     x: Tensor, weight: Tensor, x_zero: Tensor | None = None, weight_zero: Tensor | None = None, **settings: Any
 ) -> Tensor:
-    terms = math.prod(weight.shape[1:])
-    return conv(_centred(x, x_zero, 1, terms), _centred(weight, weight_zero, 0, terms), **settings).round().int()
+    x, weight = _centred(x, x_zero, 1), _centred(weight, weight_zero, 0)
+    if math.prod(weight.shape[1:]) > _EXACT_IN_FP32:
+        x, weight = x.double(), weight.double()
+    return conv(x, weight, **settings).round().int()
 
 
 @op("QLinearMatMul")
 def quantized_matmul(
     a: Tensor, a_scale: Tensor, a_zero: Tensor, b: Tensor, b_scale: Tensor, b_zero: Tensor, scale: Tensor, zero: Tensor
 ) -> Tensor:
-    sums = _centred(a, a_zero, -2, a.shape[-1]) @ _centred(b, b_zero, -1, a.shape[-1])
+    sums = _centred(a, a_zero, -2) @ _centred(b, b_zero, -1)
     step = quantize.along(a_scale, -2, a).float() * quantize.along(b_scale, -1, b).float()
-    return quantize.quantize(sums.float() * step, scale.float(), zero, -1, zero.dtype)
+    return quantize.quantize(sums * step, scale.float(), zero, -1, zero.dtype)
 
 
 @op("QLinearConv")
@@ -112,6 +117,6 @@ def quantized_conv(
     bias: Tensor | None = None,
     **settings: Any,
 ) -> Tensor:
-    sums = conv_integer(x, weight, x_zero, weight_zero, **settings)
-    sums = sums if bias is None else sums + quantize.along(bias, 1, sums)
+    operands = _centred(x, x_zero, 1), _centred(weight, weight_zero, 0), None if bias is None else bias.float()
+    sums = conv(*operands, **settings)
     return quantize.quantize(sums * (x_scale * quantize.along(weight_scale, 1, sums)), scale, zero, 1, zero.dtype)
