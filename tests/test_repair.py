@@ -15,6 +15,7 @@ from kilnrt.backends.tensorrt.registry import CONVERTERS, Converter
 from kilnrt.core.events import PhaseStarted, PlanRepaired
 from kilnrt.ir.nodes import aten, only_user, value
 from kilnrt.ir.origins import origins
+from kilnrt.planner.choose import Planner
 from kilnrt.planner.narrow import fewest
 
 
@@ -191,6 +192,15 @@ def test_options_that_hold_a_repair_back(monkeypatch, options, reason, builds):
     with pytest.raises(KilnError, match=reason):
         compiled(monkeypatch, backend := Faulty(wrong_softplus), deep(3, odd=(1,)), **options)
     assert len(backend.regions) == builds
+
+
+@pytest.mark.parametrize(("wrong_ms", "plan", "builds"), [(1.0, "inductor", 4), (3.0, "eager", 1)])
+def test_beside_a_working_plan_only_a_faster_one_is_repaired(monkeypatch, wrong_ms, plan, builds):
+    monkeypatch.setattr(Planner, "_names", lambda _: ["eager", "inductor"])
+    monkeypatch.setattr(Planner, "_latencies", lambda _, plans: {n: 2.0 if n == "eager" else wrong_ms for n in plans})
+    report = compiled(monkeypatch, backend := Faulty(wrong_softplus), deep(3, odd=(1,))).report
+    assert (report.plan, len(backend.regions)) == (plan, builds)
+    assert ("no faster than a plan that works" in report.plans[1].reason) is (plan == "eager")
 
 
 @pytest.mark.gpu

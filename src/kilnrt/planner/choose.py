@@ -39,6 +39,7 @@ _FAR_AHEAD = f"another plan is over {_REACH} times as fast as eager; a time_budg
 _PARSER_REACH = 1.5
 # Without a time_budget, a repair that only promises speed gets this long, and must promise this gain.
 _REPAIR_SECONDS, _REPAIR_GAIN = 60, 0.05
+_OUT_OF_TIME = "the time for it was spent; a larger time_budget allows more"
 
 
 def verify_usual(executor: Executor, checks: Checks, device: Device) -> list[CheckReport]:
@@ -96,11 +97,12 @@ class Planner:
         remedies.forbid_tf32(remedies.rounded_before_sizes(self._graph, aten.item.default))
         for name in self._names():
             candidate = self._candidates[name] = _Candidate(PlanReport(name))
-            if reason := self._reason_to_skip(name):
-                candidate.row.outcome, candidate.row.reason = "skipped", reason
-                continue
-            with self._events.stage(f"plan {name}"), self._dropping(candidate):
-                self._try(candidate)
+            with self._dropping(candidate):
+                if reason := self._reason_to_skip(name):
+                    candidate.row.outcome, candidate.row.reason = "skipped", reason
+                    continue
+                with self._events.stage(f"plan {name}"):
+                    self._try(candidate)
         self._report.plans = [candidate.row for candidate in self._candidates.values()]
         while True:
             for candidate in self._candidates.values():
@@ -205,28 +207,31 @@ class Planner:
                 hurried = self._working() and self._options.time_budget is None
                 deadline = time.perf_counter() + _REPAIR_SECONDS if hurried else self._target.deadline
                 candidate.repairer = Repairer(row.name, self._checks, self._target, deadline)
-            repairer, reason = candidate.repairer, self._reason_not_to_repair(candidate, candidate.repairer)
-            candidate.failure = None
-            if not reason:
-                with self._events.stage(f"repair {row.name}"):
-                    try:
-                        parts = repairer.mended(failure)
-                    except Exception as error:
-                        reason = summary(error)
-                    else:
-                        last = repairer.repairs[-1]
-                        self._events.send(PlanRepaired(row.name, last.origins[0], last.remedy))
-                        with self._dropping(candidate):
-                            self._build(candidate, parts, partial(build_plan, parts))
-            if reason:
+            reason, candidate.failure = self._reason_not_to_repair(candidate, candidate.repairer), None
+            if reason := reason or self._mend(candidate, candidate.repairer, failure):
                 candidate.plan = None
                 row.reason += f". Not repaired: {reason}"
+
+    def _mend(self, candidate: _Candidate, repairer: Repairer, failure: Failure) -> str | None:
+        """Builds the plan again without one fault, or says why not."""
+        name = candidate.row.name
+        with self._events.stage(f"repair {name}"):
+            try:
+                parts = repairer.mended(failure)
+            except Exception as error:
+                return summary(error)
+            if time.perf_counter() > repairer.deadline and self._working():
+                return _OUT_OF_TIME
+            self._events.send(PlanRepaired(name, repairer.repairs[-1].origins[0], repairer.repairs[-1].remedy))
+            with self._dropping(candidate):
+                self._build(candidate, parts, partial(build_plan, parts))
+        return None
 
     def _reason_not_to_repair(self, candidate: _Candidate, repairer: Repairer) -> str | None:
         if not self._working():
             return None
         if repairer.is_spent:
-            return "the time for it was spent; a larger time_budget allows more"
+            return _OUT_OF_TIME
         best, has_budget = self._best_ms(), self._options.time_budget is not None
         if (latency := candidate.row.latency_ms) is not None:
             gain = _NOISE if has_budget else _REPAIR_GAIN
