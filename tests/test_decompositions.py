@@ -41,7 +41,7 @@ def exact_cases():
     pairs = [(magnitudes(-44, 38), magnitudes(-44, 38)), (between(-99, 99), between(-3, 3))]
     halves = magnitudes(-7, 4.8).half(), magnitudes(-7, 4.8).half()
     shifts, small = torch.randint(-2, 70, (COUNT,)), torch.randint(-3, 4, (COUNT,))
-    edges = tied(33).sort()[0]
+    edges, distinct = tied(33).sort()[0], torch.randperm(60000).view(2, -1).float()
     return {
         "fmod": (torch.fmod, *map(torch.cat, zip(*pairs, strict=True))),
         "fmod_half": (torch.fmod, *halves),
@@ -54,6 +54,9 @@ def exact_cases():
         "shifts": (lambda a, b: (a << b, a >> b), integers(), shifts),
         "powers": (lambda a, b, c: (a**7, a**b, c**c), integers(), shifts.abs(), small),
         "sort": (lambda x: (*x.sort(stable=True), *x.sort(dim=0, descending=True, stable=True)), tied(9, 70)),
+        "topk": (lambda x: (x.topk(68)[0], x.topk(68, largest=False)[0]), tied(9, 70)),
+        "long_topk": (lambda x: (*x.topk(300), x.argmax(1), x.long().cumsum(1)), distinct),
+        "infinite_rows": (lambda x: (*x.max(1), *(-x).min(1), x.amax(0)), tied(9, 1).expand(9, 70).contiguous()),
         "running": (lambda x: (*x.cummax(1), *x.cummin(0)), tied(9, 70)),
         "search": (lambda a, b: (torch.searchsorted(a, b), torch.bucketize(b, a, right=True)), edges, tied(99)),
     }  # fmt: skip
@@ -97,20 +100,30 @@ def leaves(results):
     return [results] if torch.is_tensor(results) else list(results)
 
 
+def differences(name, found, wanted, rtol, atol):
+    for position, (ours, theirs) in enumerate(zip(found, wanted, strict=True)):
+        assert (ours.dtype, ours.shape) == (theirs.dtype, theirs.shape)
+        wrong = ~ours.isclose(theirs, rtol, atol, equal_nan=True) if ours.is_floating_point() else ours != theirs
+        if wrong.any():
+            first = [x[wrong][:4].tolist() for x in (ours, theirs)]
+            yield f"{name}[{position}]: {wrong.sum()} wrong, such as {first[0]} for {first[1]}"
+
+
 def test_exact_decompositions_give_the_same_bits(device):
     cases = exact_cases()
     # torch's vectorised FP32 fmod overflows for a quotient beyond FP32, where C's is exact.
     wanted = {name: leaves(f(*(x.double() if name == "fmod" else x for x in own))) for name, (f, *own) in cases.items()}
     wanted["fmod"] = [wanted["fmod"][0].float()]
     found = dict(zip(cases, decomposed(device, list(cases.values())), strict=True))
-    torch.testing.assert_close(found, wanted, rtol=0, atol=0, equal_nan=True)
+    assert [text for name in cases for text in differences(name, found[name], wanted[name], 0, 0)] == []
 
 
 def test_approximations_keep_five_digits(device):
-    cases = close_cases()
+    cases, problems = close_cases(), []
     for (name, (function, *own)), found in zip(cases.items(), decomposed(device, list(cases.values())), strict=True):
         wanted = [result.float() for result in leaves(function(*(x.double() for x in own)))]
-        torch.testing.assert_close({name: found}, {name: wanted}, rtol=1e-5, atol=1e-5 if name == "gamma" else 0)
+        problems += differences(name, found, wanted, 1e-5, 1e-5 if name == "gamma" else 0)
+    assert problems == []
 
 
 @pytest.mark.parametrize(

@@ -72,7 +72,7 @@ def summarise(operators, outcomes):
         own = [outcome for outcome in outcomes if outcome.variant == variant]
         count = len({outcome.operator for outcome in own if outcome.kind == good} & passed)
         samples = ", ".join(f"{number} {kind}" for kind, number in Counter(o.kind for o in own).most_common())
-        print(f"{variant:9} {count:3} operators; samples: {samples}")
+        print(f"{variant:10} {count:3} operators; samples: {samples}")
     distinct = len({OPERATORS[name].name for name in passed})
     verb = "built wholly in TensorRT" + (" and matched" if good == "matched" else "")
     print(f"{distinct} operators {verb} ({len(passed)} OpInfo entries, counting variants)", flush=True)

@@ -27,8 +27,10 @@ VARIANTS = {
     "bool": [torch.bool],
     "dynamic": [torch.float32, torch.int64],
     "extremes": [torch.float32],
+    "extremes16": [torch.float16],
     "wide": [torch.int64],
 }
+_HARD_VARIANTS = ("extremes", "extremes16", "wide")
 _SIGNED = (math.inf, 0.0, 1e-20, 1e-6, 0.5, 1.0, 1.5, 2.0, 2.5, 3.0, 20.0, 100.0, 1e20)
 _EXTREMES = [math.nan, *_SIGNED, *(-number for number in _SIGNED)]
 _WIDE = [0, 1, -1, 2, -7, 32, 63, 18542495, -18542495, 2**31 - 1, 2**31, 2**40 + 1, -(2**40) - 1, 2**62 + 3, -(2**62)]
@@ -48,7 +50,7 @@ class Request:
     @property
     def dtype(self):
         """`None` if the variant does not apply."""
-        if self.variant in ("extremes", "wide") and "extremes" not in self.flags:
+        if self.variant in _HARD_VARIANTS and "extremes" not in self.flags:
             return None
         supported = OPERATORS[self.operator].supported_dtypes("cpu")
         return next((dtype for dtype in VARIANTS[self.variant] if dtype in supported), None)
@@ -114,7 +116,7 @@ def cases(request):
                 found.append(Case(request, index, leaves, structure))
     random.shuffle(found)
     found.sort(key=_is_degenerate)
-    vary = {"dynamic": _add_smaller_feed, "extremes": _make_extreme, "wide": _make_extreme}.get(request.variant)
+    vary = ({"dynamic": _add_smaller_feed} | dict.fromkeys(_HARD_VARIANTS, _make_extreme)).get(request.variant)
     usable = (case for case in found if (not vary or vary(case)) and _add_answers(case))
     return list(itertools.islice(usable, request.start, request.stop))
 
@@ -158,7 +160,7 @@ def _make_extreme(case):
     elif dtype.is_floating_point:
         flat = feed[0].round_().view(-1)
         places = torch.randperm(len(flat))[: min(3, len(flat) // 2)]
-        flat[places] = torch.tensor([math.nan, -math.inf, math.inf])[: len(places)]
+        flat[places] = torch.tensor([math.nan, -math.inf, math.inf], dtype=dtype)[: len(places)]
     else:
         feed[0] += (2**40 + 1) * feed[0].sign()
     return True

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from functools import partial
 
+from kilnrt.backends.tensorrt.converters.arithmetic import is_epilogue
 from kilnrt.backends.tensorrt.network import Network
 from kilnrt.backends.tensorrt.registry import converter
 from kilnrt.backends.tensorrt.value import Value
@@ -46,12 +47,16 @@ def elu(net: Network, x: Value, alpha: float, scale: float, input_scale: float) 
 
 @converter(aten.hardsigmoid.default)
 def hardsigmoid(net: Network, x: Value) -> Value:
+    return _ramp(net, x) if is_epilogue(net.node) else net.where(x.is_nan(), x, _ramp(net, x))
+
+
+def _ramp(net: Network, x: Value) -> Value:
     return net.activation(x, "HARD_SIGMOID", alpha=1 / 6, beta=0.5)
 
 
 @converter(aten.hardswish.default)
 def hardswish(net: Network, x: Value) -> Value:
-    return x * hardsigmoid(net, x)
+    return x * _ramp(net, x)
 
 
 @converter(aten.softplus.default)

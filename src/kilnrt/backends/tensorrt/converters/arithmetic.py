@@ -116,8 +116,8 @@ def power(net: Network, base: Operand, exponent: Operand) -> Value:
     return net.binary("POW", *net.aligned(base, exponent, dtype=torch.float32))
 
 
-def _is_epilogue(node: Any) -> bool:
-    """Only the clip layer fuses into a convolution, as ReLU6 must. It turns a NaN into one of its bounds."""
+def is_epilogue(node: Any) -> bool:
+    """Layers that clip may turn a NaN into a bound, but unlike a selection they fuse into a convolution."""
     sources = node.all_input_nodes
     steps = [source for source in sources if is_op(source, aten.add.Tensor, aten.mul.Tensor, aten.batch_norm.default)]
     return any(is_op(n, aten.convolution.default) for n in (*sources, *(n for s in steps for n in s.all_input_nodes)))
@@ -127,7 +127,7 @@ def _is_epilogue(node: Any) -> bool:
 def clamp(net: Network, x: Value, low: Operand | None, high: Operand | None) -> Value:
     x = x.to(net.dtype)
     numbers = isinstance(low, int | float) and isinstance(high, int | float)
-    if x.dtype.is_floating_point and numbers and -math.inf < low <= high < math.inf and _is_epilogue(net.node):  # type: ignore[operator]
+    if x.dtype.is_floating_point and numbers and -math.inf < low <= high < math.inf and is_epilogue(net.node):  # type: ignore[operator]
         return net.activation(x, "CLIP", alpha=low, beta=high)  # type: ignore[arg-type]
     x = x if low is None else _extreme("MAX", net, x, low)
     return x if high is None else _extreme("MIN", net, x, high)
