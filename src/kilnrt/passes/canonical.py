@@ -207,7 +207,8 @@ def _with_filled(graph: Graph, node: Node, *operands: Any) -> Node | None:
         dtype = value(node).dtype
         if value(x).dtype == value(other).dtype == dtype != torch.bool and graph.shape(x) == graph.shape(node):
             stored = torch.full((), number, dtype=dtype).item()
-            return graph.call(node.target, x, stored, like=node, **node.kwargs)
+            is_neutral = stored == (1 if node.target is aten.mul.Tensor else 0)
+            return x if is_neutral else graph.call(node.target, x, stored, like=node, **node.kwargs)
     return None
 
 

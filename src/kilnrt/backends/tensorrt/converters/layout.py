@@ -11,7 +11,7 @@ from kilnrt.backends.tensorrt.axes import counting, flipped, replaced, slice_sta
 from kilnrt.backends.tensorrt.network import Network
 from kilnrt.backends.tensorrt.registry import converter
 from kilnrt.backends.tensorrt.value import Size, Value
-from kilnrt.ir.nodes import aten, is_multiple, is_op, value
+from kilnrt.ir.nodes import arguments, aten, is_multiple, is_op, value
 
 
 @converter(aten._to_copy.default, aten.contiguous.default)
@@ -71,13 +71,13 @@ def cat(net: Network, parts: Sequence[Value], axis: int) -> Value:
 
 def _within_its_input(node: Node) -> str | None:
     """Strides count through the source's memory, which only a contiguous tensor shares with an engine."""
-    source, (shape, strides, offset) = node.all_input_nodes[0], node.args[1:]
-    x, numbers = value(source), [*shape, *strides, offset or 0]  # type: ignore[misc]
+    source, shape, strides, offset = arguments(node).values()
+    x, numbers = value(source), [*shape, *strides, offset or 0]
     if not is_op(source, aten.contiguous.default) or not (offset is None or is_multiple(x.storage_offset(), 0)):
         return "it depends on how its input lies in memory"
     if not all(isinstance(number, int) for number in (*numbers, x.numel())):
         return "its strides cannot be checked against a size that varies"
-    last = numbers[-1] + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))  # type: ignore[arg-type]
+    last = numbers[-1] + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
     return None if last < x.numel() else "it reads beyond its input"
 
 

@@ -27,7 +27,7 @@ class _Layer:
     from_state: Value
     input_bias: Value | None
     state_bias: Value | None
-    projection: Value | None
+    projection: Value | None = None
 
     @classmethod
     def of(cls, net: Network, directions: Sequence[Sequence[Value]], has_biases: bool) -> _Layer:
@@ -35,7 +35,7 @@ class _Layer:
             net.concatenate([net.with_rank(weight, 3) for weight in same], 0) for same in zip(*directions, strict=True)
         ]
         stacked[2:2] = [] if has_biases else [None, None]
-        return cls(*[*stacked, None][:5])
+        return cls(*stacked)
 
 
 def _gates(net: Network, x: Value, count: int) -> list[Value]:
