@@ -176,3 +176,8 @@ def test_a_model_that_fp16_cannot_hold_is_an_error_with_advice():
     model = Function(lambda m, x: m(x * 1e6), m=mlp())
     with pytest.raises(kilnrt.KilnError, match="fp32_ops"):
         compile_on("cpu", model, (torch.randn(2, 16),), precision="fp16")
+
+
+def test_a_returned_probability_does_not_underflow():
+    model, x = Function(lambda layer, x: (layer(x) - 20).sigmoid(), layer=nn.Linear(8, 8)), torch.randn(4, 8)
+    assert relative_error(compile_on("cpu", model, (x,), precision="fp16")(x), model(x)) < 1e-2

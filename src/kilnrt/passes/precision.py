@@ -23,7 +23,8 @@ def _packets(names: str) -> frozenset[Any]:
 
 
 _LOWERED = _packets(
-    "linear convolution conv1d conv2d conv3d matmul mm bmm addmm baddbmm einsum scaled_dot_product_attention"
+    "linear convolution conv1d conv2d conv3d matmul mm bmm addmm baddbmm einsum scaled_dot_product_attention "
+    "lstm gru rnn_tanh rnn_relu"
 )
 _ARITHMETIC = _packets("add sub rsub mul div where masked_fill clamp clamp_min clamp_max constant_pad_nd pad")
 _FOLLOWING = _ARITHMETIC | _packets(
@@ -31,7 +32,12 @@ _FOLLOWING = _ARITHMETIC | _packets(
     "embedding tril triu pixel_shuffle pixel_unshuffle neg abs maximum minimum "
     "relu relu6 hardtanh leaky_relu prelu elu gelu silu mish "
     "sigmoid tanh hardsigmoid hardswish glu softmax layer_norm rms_norm group_norm instance_norm "
-    "max_pool2d avg_pool2d adaptive_avg_pool2d upsample_nearest2d upsample_bilinear2d amax amin"
+    "amax amin select slice_scatter select_scatter index_copy unfold im2col diagonal "
+    "max_pool1d max_pool2d max_pool3d max_pool2d_with_indices avg_pool1d avg_pool2d avg_pool3d "
+    "adaptive_avg_pool1d adaptive_avg_pool2d adaptive_avg_pool3d adaptive_max_pool2d "
+    "upsample_nearest1d upsample_nearest2d upsample_nearest3d _upsample_nearest_exact2d "
+    "upsample_linear1d upsample_bilinear2d upsample_trilinear3d upsample_bicubic2d "
+    "reflection_pad1d reflection_pad2d replication_pad1d replication_pad2d"
 )
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32)
 
@@ -53,6 +59,9 @@ class _Caster:
                 self.from_data.add(node)
         # One rounding that flips would give the result another length.
         self.deciding_sizes = set(ancestors(graph.calls(aten.item.default)))
+        # Users compare these with thresholds, and small ones underflow.
+        results = map(_viewed, graph.fx.output_node().all_input_nodes)
+        self.probabilities = {node for node in results if is_op(node, aten.sigmoid.default, aten.softmax.int)}
         self.casts: dict[tuple[Node, torch.dtype], Node] = {}
 
     def run(self) -> None:
@@ -86,6 +95,8 @@ class _Caster:
             return torch.float32
         if self.precision is None or node in self.deciding_sizes:
             return None
+        if node in self.probabilities:
+            return torch.float32
         packet = node.target.overloadpacket  # type: ignore[union-attr]
         floats = list(filter(_is_float, node.all_input_nodes))
         activations = {value(source).dtype for source in floats if not is_weight(_viewed(source))}
