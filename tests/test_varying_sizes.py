@@ -82,7 +82,8 @@ def writes(x):
 
 def speech(dilated, up, x):
     y = dilated(x)
-    return y + torch.zeros_like(y), up(x).flip(1)  # TensorRT for RTX 1.6 cannot build that sum as it stands.
+    # TensorRT for RTX 1.6 cannot build these sums as they stand.
+    return y + torch.full_like(y, 2), dilated(-x) + dilated.bias[0].expand_as(y), up(x).flip(1)
 
 
 def recurrent(layer):

@@ -198,14 +198,20 @@ def _convolution(graph: Graph, node: Node, x: Node, weight: Node, bias: Node | N
 
 
 @rule(aten.add.Tensor, aten.sub.Tensor, aten.mul.Tensor)
-def _with_filled(graph: Graph, node: Node, *operands: Any) -> Node | None:
-    """A tensor full of one number becomes that number, where the other operand has the result's shape already."""
+def _broadcasting(graph: Graph, node: Node, *operands: Any) -> Node | None:
+    """An operand that was filled or expanded to the other's shape is left to broadcast."""
+    if not all(map(is_tensor, operands)) or graph.depends_on_data(node):
+        return None
+    dtype = value(node).dtype
+    if dtype == torch.bool or any(value(operand).dtype != dtype for operand in operands):
+        return None
     commutes = node.target is not aten.sub.Tensor and node.kwargs.get("alpha", 1) == 1
     for x, other in [operands, operands[::-1]][: 1 + commutes]:
-        if (number := _filling(other)) is None or not is_tensor(x) or graph.depends_on_data(node):
+        if graph.shape(x) != graph.shape(node):
             continue
-        dtype = value(node).dtype
-        if value(x).dtype == value(other).dtype == dtype != torch.bool and graph.shape(x) == graph.shape(node):
+        if is_op(other, aten.expand.default):
+            return graph.call(node.target, x, other.args[0], like=node, **node.kwargs)
+        if (number := _filling(other)) is not None:
             stored = torch.full((), number, dtype=dtype).item()
             is_neutral = stored == (1 if node.target is aten.mul.Tensor else 0)
             return x if is_neutral else graph.call(node.target, x, stored, like=node, **node.kwargs)
