@@ -1,4 +1,4 @@
-"""Published architectures, each in its smallest published configuration, with seeded random weights."""
+"""Published architectures, each in a small published configuration, with seeded random weights."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
