@@ -87,6 +87,35 @@ def test_inputs_must_fit_the_file(inputs, message):
         kilnrt.compile(parse("g (float[n,3] x) => (y) { y = Relu(x) }"), inputs)
 
 
+def test_ranges_without_names_take_the_files():
+    model = parse("g (float[batch,3] a, float[batch,side,side] b) => (y, z) { y = Relu(a)  z = Relu(b) }")
+    inputs = [Input(min_shape=(1, 3), max_shape=(4, 3)), Input(min_shape=(1, 2, 2), max_shape=(4, 8, 8))]
+    assert [dim.name for dim in kilnrt.compile(model, inputs).signature.dims] == ["batch", "b[1]", "b[2]"]
+
+
+@pytest.mark.parametrize(
+    "count",
+    [
+        "less = Sub(n, five)  half = Div(less, two)  c = Add(half, five)",
+        "minus = Neg(two)  half = Div(n, minus)  c = Add(half, five)",
+        "few = Less(n, five)  c = Where(few, five, n)",
+        "less = Sub(n, five)  rest = Mod(less, two)  c = Max(rest, less)",
+    ],
+)
+def test_sizes_are_computed_by_onnxs_rules(count):
+    model = parse(f"""g (float[n] x) => (y) <int64[1] two={{2}}, int64[1] five={{5}}> {{
+        n = Shape(x)  {count}  y = ConstantOfShape(c) }}""")
+    agrees(kilnrt.compile(model, [Input((N,))]), model, *([torch.zeros(size)] for size in range(1, 10)))
+
+
+def test_the_evaluator_is_the_reference_where_onnx_runtime_loads_but_fails():
+    """It does not broadcast these tables over the batch, though PyTorch's exporter writes them so."""
+    graph = "g (float[2,1,3,4] x) => (y) { y = RotaryEmbedding(x, cos, sin) }"
+    fast = kilnrt.compile(parse(graph, 23, cos=np.ones((1, 3, 2), "f"), sin=np.zeros((1, 3, 2), "f")))
+    assert "kilnrt's evaluator" in fast.report.reference and "RotaryEmbedding" in fast.report.reference
+    assert_close(fast(x := torch.randn(2, 1, 3, 4)), x)
+
+
 def test_shape_arithmetic_leaves_nothing_in_the_graph(device):
     model = parse("""g (float[n,6] x) => (y)
         <int64[1] zero={0}, int64[1] one={1}, int64[1] rest={-1}, float half={0.5}> {

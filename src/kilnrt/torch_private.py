@@ -252,3 +252,7 @@ def convolving_anywhere(operands: Sequence[Any]) -> Iterator[None]:
 
     with Mode():
         yield
+
+
+def is_fake(tensor: torch.Tensor) -> bool:
+    return isinstance(tensor, torch._subclasses.FakeTensor)

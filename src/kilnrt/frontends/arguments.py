@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -31,7 +31,7 @@ class Arguments:
     values: list[tuple[float, float] | None]
     positional_count: int
     symbols: dict[Any, Any]
-    traced_dims: dict[str, Any] = field(default_factory=dict)
+    traced_dims: dict[str, Any] | None = None
 
     def place(self, device: torch.device) -> None:
         """Note where the model is. A CPU example beside a GPU one is an input that belongs on the host."""

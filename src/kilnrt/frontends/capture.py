@@ -51,7 +51,8 @@ class _Flat(nn.Module):
     def forward(self, tensors: list[torch.Tensor]) -> tuple[Any, ...]:
         given, results = self._given()
         dims = {dim.name: dim for dim in given.signature.dims}
-        first = given.traced_dims = {}
+        first: dict[str, Any] = {}
+        given.traced_dims = first
         for tensor, spec in zip(tensors, _traced_specs(given.signature), strict=True):
             for size, name in zip(tensor.shape, spec.shape, strict=True):
                 if isinstance(name, str):
@@ -96,6 +97,8 @@ def capture(source: Source) -> Graph:
         raise
     except Exception as error:
         raise CaptureError(_explain(error)) from error
+    finally:
+        source.arguments.traced_dims = None
     structure, names = results[-1]
     signature = replace(source.arguments.signature, result=structure, result_names=source.result_names or tuple(names))
     return _to_ir(program, source, signature)

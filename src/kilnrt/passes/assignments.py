@@ -76,7 +76,7 @@ def _ramp(graph: Graph, node: Node) -> _Ramp | None:
     if is_op(node, aten.arange.default):
         return _Ramp(0, 1, 0 if _long_axes(value(node).shape) else None)
     if is_op(node, operator.getitem) and is_op(args[0], aten.unbind.int):
-        return _column(graph, *args[0].args, args[1])
+        return _column(graph, args[0].args[0], args[0].args[1], args[1])
     if is_op(node, aten.slice.Tensor) and isinstance(args[2], int) and args[2] >= 0 and isinstance(args[4], int):
         x, axis, start, _, step = args
         if (ramp := _ramp(graph, x)) is None:

@@ -14,6 +14,7 @@ from kilnrt.frontends.imported.values import Known, NeedsHost, as_tensor, in_tra
 from kilnrt.ir.graph import SYMBOLIC
 
 _MAX_UNROLLED_NODES = 4096
+_ENDLESS = 2**31 - 1
 
 
 def branch(condition: Any, then: Body, otherwise: Body) -> tuple[Any, ...]:
@@ -46,7 +47,9 @@ def repeat(
     limit = None if trips is None else _number(trips, body)
     flag, values, count = condition, list(carried), 0
     scanned: list[Sequence[Any]] = []
-    while (trips is None or isinstance(limit, int)) and fits_unrolled(body, count):
+    # A loop that only its condition ends is written with the largest count there is.
+    unrolls = trips is None or (isinstance(limit, int) and (limit >= _ENDLESS or fits_unrolled(body, limit)))
+    while unrolls and fits_unrolled(body, count):
         goes_on = False if limit is not None and count >= limit else _decided(flag, body)
         if goes_on is None:
             break
@@ -64,7 +67,7 @@ def repeat(
 
 
 def fits_unrolled(body: Body, iterations: int) -> bool:
-    return not body.evaluator.tracing or iterations * len(body.block.nodes) <= _MAX_UNROLLED_NODES
+    return not body.evaluator.tracing or iterations * (len(body.block.nodes) + 1) <= _MAX_UNROLLED_NODES
 
 
 def _while_loop(

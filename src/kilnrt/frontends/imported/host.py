@@ -43,6 +43,8 @@ def _divide(a: Any, b: Any, rounding_mode: str | None = None) -> Any:
         return (math.floor if rounding_mode == "floor" else math.trunc)(a / b)
     if rounding_mode == "floor" or (is_certain(a >= 0) and is_certain(b >= 0)):
         return a // b
+    if b < 0:
+        return -_divide(a, -b, rounding_mode)
     return torch.sym_max(a, 0) // b - torch.sym_max(-a, 0) // b
 
 
@@ -59,12 +61,21 @@ def _clamp(x: Any, low: Any = None, high: Any = None) -> Any:
     return x if high is None else torch.sym_min(x, high)
 
 
+def _holds(condition: Any) -> bool:
+    """That a size is not -1 or 0 may be assumed, for the planner to check. One that is compared may go either way."""
+    if isinstance(condition, torch.SymBool) and not is_certain(condition):
+        tests_equality = type(torch_private.sympy_expr(condition)).__name__ in ("Equality", "Unequality")
+        if not tests_equality and not is_certain(torch.sym_not(condition)):
+            raise NotOnHost
+    return bool(condition)
+
+
 def _typed(number: Any, dtype: torch.dtype) -> Any:
     if dtype == torch.bool:
         number = number if isinstance(number, bool | torch.SymBool) else number != 0
         return True if is_certain(number) else False if is_certain(torch.sym_not(number)) else number
     if isinstance(number, bool | torch.SymBool):
-        number = int(bool(number))
+        number = int(_holds(number))
     if dtype.is_floating_point:  # A size stays whole, so that torch can still tell which others it equals.
         return number if isinstance(number, torch.SymInt) else torch.sym_float(number)
     return math.trunc(number) if _is_float(number) else number
@@ -84,7 +95,7 @@ _ELEMENTWISE: dict[str, Callable[..., Any]] = {
     "maximum": torch.sym_max,
     "minimum": torch.sym_min,
     "clamp": _clamp,
-    "where": lambda condition, a, b: a if condition else b,
+    "where": lambda condition, a, b: a if _holds(condition) else b,
     "_to_copy": lambda x, **_: x,
     **{name: getattr(operator, name) for name in ("mul", "neg", "eq", "ne", "lt", "le", "gt", "ge")},
     **{name: _rounding(getattr(math, name)) for name in ("floor", "ceil", "trunc")},
@@ -182,6 +193,8 @@ class Host(torch_private.TorchDispatchMode):
 
     def _elementwise(self, op: Any, function: Callable[..., Any], args: Any, kwargs: Any) -> torch.Tensor:
         result = op(*args, **kwargs)
+        if result.itemsize < 4 and result.dtype != torch.bool:  # A size may not fit.
+            raise NotOnHost
 
         def spread(argument: Any) -> list[Any]:
             if not isinstance(argument, torch.Tensor):

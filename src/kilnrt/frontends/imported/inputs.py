@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import copy
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
+import torch
+
 from kilnrt.core.errors import InputError
-from kilnrt.core.inputs import Input
+from kilnrt.core.inputs import Dim, Input
 from kilnrt.core.signature import TensorSpec
 from kilnrt.frontends.arguments import Arguments, parse_named
 from kilnrt.frontends.imported.graph import Declared, Model
@@ -36,6 +39,8 @@ def arguments_for(model: Model, inputs: Any, kwargs: Mapping[str, Any] | None) -
             "kilnrt.Input, or use --shapes, or --min-shapes, --opt-shapes and --max-shapes."
         )
     named = {name: given[name] if name in given else Input(item.shape) for name, item in declared.items()}  # type: ignore[arg-type]
+    dims = {s.name: s for item in named.values() if isinstance(item, Input) for s in item.shape if isinstance(s, Dim)}
+    named = {name: _with_declared_names(item, declared[name], dims) for name, item in named.items()}
     arguments = parse_named(named, lambda name: declared[name].dtype)
     for spec in arguments.signature.inputs:
         _require_fit(spec, declared[spec.name], arguments)
@@ -70,6 +75,42 @@ def fix_shape_inputs(model: Model, arguments: Arguments) -> None:
                 )
             specs[index] = replace(spec, holds=tuple(example.reshape(-1).tolist()))
     arguments.signature = replace(arguments.signature, inputs=tuple(specs))
+
+
+def trial_inputs(model: Model, given: Arguments) -> Iterator[list[torch.Tensor]]:
+    """The examples, and data at sizes that tell the dims apart. Integers are less often valid, so vary last."""
+    signature, generator = given.signature, torch.Generator().manual_seed(0)
+    order = [[spec.name for spec in signature.inputs].index(declared.name) for declared in model.inputs]
+    examples = [example.cpu() for example in given.examples if example is not None]
+    if len(examples) == len(order):
+        yield [examples[index] for index in order]
+    apart = tuple(min(dim.min + 2 + index, dim.max) for index, dim in enumerate(signature.dims))
+    for trial, point in enumerate([signature.corner("opt"), apart, apart]):
+        made = []
+        for spec, example, bounds in zip(signature.inputs, given.examples, given.values, strict=True):
+            dtype, shape = getattr(torch, spec.dtype), signature.shape_at(spec, point)
+            low, high = bounds or ((-1, 1) if dtype.is_floating_point else (0, 2))
+            tensor = torch.rand(shape, generator=generator) * (high - low) + low
+            if spec.holds is not None:
+                tensor = torch.tensor(signature.held_at(spec, point), dtype=dtype).reshape(shape)
+            elif not dtype.is_floating_point:
+                tensor = example if example is not None and example.shape == shape and trial < 2 else tensor.floor()
+            made.append(tensor.to("cpu", dtype))
+        yield [made[index] for index in order]
+
+
+def _with_declared_names(given: Any, declared: Declared, named: dict[str, Dim]) -> Any:
+    """A range that has no name takes the file's, which ties it to the same range in another input."""
+    if not isinstance(given, Input) or declared.shape is None or len(declared.shape) != len(given.shape):
+        return given
+    shape = list(given.shape)
+    for axis, (size, name) in enumerate(zip(shape, declared.shape, strict=True)):
+        if isinstance(size, Dim) and not size.name and isinstance(name, str) and declared.shape.count(name) == 1:
+            dim = Dim(name, min=size.min, opt=size.opt, max=size.max)
+            shape[axis] = dim if named.setdefault(name, dim) == dim else size
+    renamed = copy.copy(given)
+    renamed.shape = tuple(shape)
+    return renamed
 
 
 def _is_fixed(item: Declared) -> bool:

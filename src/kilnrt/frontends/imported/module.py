@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -17,9 +17,11 @@ from kilnrt.core.errors import summary
 from kilnrt.frontends.arguments import Arguments
 from kilnrt.frontends.imported.evaluator import Evaluator
 from kilnrt.frontends.imported.graph import Model, Node
+from kilnrt.frontends.imported.inputs import trial_inputs
 from kilnrt.frontends.imported.steps import Observed, Steps, lacking_error, without_data
 from kilnrt.frontends.imported.values import MAX_KNOWN, Known, as_tensors, known_from
 
+_MAX_OBSERVATIONS = 256
 _MAX_KNOWN_WEIGHT = 8  # Enough for the scales of a resize, which files often store as a weight.
 
 
@@ -59,7 +61,7 @@ class ImportedModule(nn.Module):
         parts = self._parts()
         model, inputs = parts.model, parts.ordered(args, kwargs)
         held = {name: getattr(self, name) for name in parts.held}
-        if torch.compiler.is_exporting():
+        if parts.arguments.traced_dims is not None:
             if model.runtime is None and (lacks := parts.lacks()):
                 raise lacking_error(model, lacks)
             evaluator = Evaluator(model.ops, Steps(model, parts.observed, parts.lacks()), tracing=True)
@@ -116,9 +118,29 @@ class _Parts:
         if model.runtime is None:
             return f"{model.name} in {own}", None
         try:
-            return f"{model.name} in {model.runtime.name}", model.runtime.load()
+            run = model.runtime.load()
+            self._try(run)
         except Exception as error:
-            return f"{model.name} in {own}, since {model.runtime.name} cannot serve: {summary(error):.300}", None
+            reason = str(error) if isinstance(error, NotImplementedError) else summary(error)
+            return f"{model.name} in {own}, since {model.runtime.name} cannot serve: {reason:.300}", None
+        return f"{model.name} in {model.runtime.name}", run
+
+    def _try(self, run: Callable[..., Any]) -> None:
+        """A runtime may load a model that it cannot run. Where the evaluator fails too, the inputs are at fault."""
+        inputs = next(trial_inputs(self.model, self.arguments))
+        try:
+            run(inputs)
+        except Exception:
+            if self._failure(Evaluator(self.model.ops, Steps(self.model), labelled=False), inputs) is None:
+                raise
+
+    def _failure(self, evaluator: Evaluator, inputs: list[torch.Tensor]) -> Exception | None:
+        try:
+            with torch_private.untraced(), torch.random.fork_rng(devices=[]):
+                self.run(evaluator, inputs, {name: tensor for name, (_, tensor) in self.held.items()})
+        except Exception as error:
+            return error
+        return None
 
     def observed(self, node: Node) -> Observed:
         """How a node behaved on trial inputs: nothing else tells the types and ranks of an opaque op's results."""
@@ -129,41 +151,12 @@ class _Parts:
         seen: dict[Node, Observed] = defaultdict(list)
 
         def observe(node: Node, inputs: list[Any], results: tuple[Any, ...]) -> None:
-            if len(seen[node]) < 16:
+            if len(seen[node]) < _MAX_OBSERVATIONS:
                 seen[node].append((without_data(inputs), without_data(results)))
 
-        failures, steps = [], Steps(self.model, lacks=self.lacks())
-        with torch_private.untraced(), torch.random.fork_rng(devices=[]):
-            for inputs in self._trial_inputs():
-                try:
-                    held = {name: tensor for name, (_, tensor) in self.held.items()}
-                    self.run(Evaluator(self.model.ops, steps, labelled=False, observe=observe), inputs, held)
-                except Exception as error:
-                    failures.append(error)
-                else:
-                    failures.append(None)  # type: ignore[arg-type]
-        if all(failures):
+        evaluator = Evaluator(self.model.ops, Steps(self.model, lacks=self.lacks()), labelled=False, observe=observe)
+        with torch_private.untraced():
+            failures = [self._failure(evaluator, inputs) for inputs in trial_inputs(self.model, self.arguments)]
+        if failures[0] and all(failures):
             raise failures[0]
         return seen
-
-    def _trial_inputs(self) -> Iterator[list[torch.Tensor]]:
-        """The examples, and data at sizes that tell the dims apart."""
-        given, generator = self.arguments, torch.Generator().manual_seed(0)
-        signature = given.signature
-        apart = tuple(min(dim.min + 2 + index, dim.max) for index, dim in enumerate(signature.dims))
-        for trial, point in enumerate([signature.corner("opt"), *[apart] * 3]):
-            made = {}
-            for spec, example, bounds in zip(signature.inputs, given.examples, given.values, strict=True):
-                dtype, shape = getattr(torch, spec.dtype), signature.shape_at(spec, point)
-                low, high = bounds or ((-1, 1) if dtype.is_floating_point else (0, 2))
-                tensor = torch.rand(shape, generator=generator) * (high - low) + low
-                tensor = tensor if dtype.is_floating_point else tensor.floor()
-                if spec.holds is not None:
-                    tensor = torch.tensor(signature.held_at(spec, point), dtype=dtype).reshape(shape)
-                elif example is not None and example.shape == shape and trial < (1 if dtype.is_floating_point else 3):
-                    tensor = example
-                made[spec.name] = tensor.to("cpu", dtype)
-            yield [made[declared.name] for declared in self.model.inputs]
-        if given.examples and all(example is not None for example in given.examples):
-            made = {spec.name: e.cpu() for spec, e in zip(signature.inputs, given.examples, strict=True)}  # type: ignore[union-attr]
-            yield [made[declared.name] for declared in self.model.inputs]

@@ -7,8 +7,10 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from kilnrt import torch_private
 from kilnrt.frontends.imported.values import NeedsHost
 
+_MAX_TRACED_STEPS = 128
 _OPS = {"lstm": torch.lstm, "gru": torch.gru, "tanh": torch.rnn_tanh, "relu": torch.rnn_relu}
 
 
@@ -45,7 +47,7 @@ def reverse_sequences(x: Tensor, lengths: Tensor | None) -> Tensor:
 
 def steps_of(x: Tensor) -> int:
     """The length of a sequence that must be stepped through in Python."""
-    if not isinstance(x.shape[0], int):
+    if not isinstance(x.shape[0], int) or (x.shape[0] > _MAX_TRACED_STEPS and torch_private.is_fake(x)):
         raise NeedsHost
     return x.shape[0]
 

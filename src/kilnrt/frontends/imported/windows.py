@@ -43,15 +43,13 @@ def pad(x: Tensor, begins: Ints, ends: Ints, mode: str = "constant", value: Any 
     if mode == "constant" and any(
         is_certain(-torch.sym_min(*pair) > size) for pair, size in zip(pairs, sizes, strict=True)
     ):
-        grown = pad(x, *([max(amount, 0) for amount in side] for side in (begins, ends)), value=value)
-        return pad(grown, *([min(amount, 0) for amount in side] for side in (begins, ends)))
+        return pad(pad(x, *_only(torch.sym_max, begins, ends), value=value), *_only(torch.sym_min, begins, ends))
     if mode == "constant":
         return F.pad(x, amounts, value=value) if x.is_floating_point() else torch.constant_pad_nd(x, amounts, value)
     if mode not in ("reflect", "edge", "wrap"):
         raise Unsupported(f"the mode {mode!r}")
     if any(is_certain(amount < 0) for amount in amounts):  # What is cropped away is not copied either.
-        x = pad(x, *([torch.sym_min(amount, 0) for amount in side] for side in (begins, ends)))
-        return pad(x, *([torch.sym_max(amount, 0) for amount in side] for side in (begins, ends)), mode)
+        return pad(pad(x, *_only(torch.sym_min, begins, ends)), *_only(torch.sym_max, begins, ends), mode)
     fits = mode == "edge" or all(
         is_certain(torch.sym_max(*pair) < size) for pair, size in zip(pairs, sizes, strict=True)
     )
@@ -167,6 +165,11 @@ def covering(x: Tensor, kernel: Ints, strides: Ints, begins: Ints, ends: Ints, d
         steps = torch.sym_min((size + begin + end - span + s - 1) // s, (size + begin - 1) // s)
         found.append(steps * s + span - size - begin)
     return found
+
+
+def _only(limit: Any, begins: Ints, ends: Ints) -> tuple[Ints, Ints]:
+    """The amounts that add, or those that crop."""
+    return [limit(amount, 0) for amount in begins], [limit(amount, 0) for amount in ends]
 
 
 def _is_even(begins: Ints, ends: Ints, kernel: Ints | None = None) -> bool:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache
+from typing import Any
 
 import onnx
 from onnx import AttributeProto, FunctionProto, ModelProto, NodeProto, TypeProto
@@ -47,7 +48,7 @@ def standard_function(
     domain = node.domain.removesuffix("ai.onnx")
     if not 0 < version < 2**31 or not onnx.defs.has(node.op_type, version, domain):
         return None
-    schema = onnx.defs.get_schema(node.op_type, version, domain)
+    schema: Any = onnx.defs.get_schema(node.op_type, version, domain)
     if schema.has_function:
         data = schema.get_function_with_opset_version(_closest(schema.function_opset_versions, version))
     elif schema.has_context_dependent_function:

@@ -24,7 +24,7 @@ _NAMES = {
 }  # fmt: skip
 DTYPES: dict[int, torch.dtype] = {getattr(TensorProto, own): getattr(torch, name) for own, name in _NAMES.items()}
 CODES = {dtype: code for code, dtype in DTYPES.items()}
-NARROW = {
+NARROW: dict[int, tuple[torch.dtype, int, int]] = {
     TensorProto.INT4: (torch.int8, -8, 7),
     TensorProto.UINT4: (torch.uint8, 0, 15),
     TensorProto.INT2: (torch.int8, -2, 1),

@@ -16,7 +16,7 @@ from kilnrt.frontends.imported.values import Known, as_tensor, constant
 from kilnrt.frontends.onnx.ops import op
 from kilnrt.frontends.onnx.types import torch_type
 
-_UNARY = {
+_UNARY: dict[str, Any] = {
     "Abs": torch.abs, "Acos": torch.acos, "Acosh": torch.acosh, "Asin": torch.asin, "Asinh": torch.asinh,
     "Atan": torch.atan, "Atanh": torch.atanh, "BitwiseNot": torch.bitwise_not, "Ceil": torch.ceil, "Cos": torch.cos,
     "Cosh": torch.cosh, "Erf": torch.erf, "Exp": torch.exp, "Expm1": torch.expm1, "Floor": torch.floor,

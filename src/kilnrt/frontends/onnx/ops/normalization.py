@@ -37,8 +37,9 @@ def batch_norm(
     if not spatial:
         raise Unsupported("spatial=0")
     if any(item.dtype != x.dtype for item in (scale, bias, mean, variance)):
-        wide = (item.float() for item in (x, mean, variance, scale, bias))
-        return F.batch_norm(*wide, eps=epsilon).to(x.dtype)  # type: ignore[arg-type]
+        return F.batch_norm(x.float(), mean.float(), variance.float(), scale.float(), bias.float(), eps=epsilon).to(
+            x.dtype
+        )
     return F.batch_norm(x, mean, variance, scale, bias, eps=epsilon)
 
 
