@@ -240,5 +240,5 @@ def test_weighted_samples_on_a_computed_grid(device, options):
     layers = {name: nn.Conv2d(8, width, 1) for name, width in (("features", 8), ("offsets", 8), ("weights", 4))}
     model, x = Function(function, **layers).to(device), torch.randn(2, 8, 12, 12, device=device)
     fast = kilnrt.compile(model, (x,), device=device, backends="tensorrt", **options)
-    assert relative_error(fast(x := torch.randn_like(x)), model(x)) < 5e-3
+    assert relative_error(fast(-x), model(-x)) < 5e-3
     assert backends_of(kilnrt.explain(model, (x,), **options)) == ["tensorrt"]
