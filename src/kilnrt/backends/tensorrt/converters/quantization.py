@@ -1,0 +1,28 @@
+"""Quantize and dequantize layers, which TensorRT fuses into the product that reads them."""
+
+from __future__ import annotations
+
+from torch.fx import Node
+
+from kilnrt.backends.tensorrt.network import Network
+from kilnrt.backends.tensorrt.registry import converter
+from kilnrt.backends.tensorrt.value import Value
+from kilnrt.ir.nodes import aten, is_op, is_weight, value
+from kilnrt.ir.quantization import QUANTIZE
+
+
+def _stored_scale(node: Node) -> str | None:
+    x, scale = map(value, node.args[:2])
+    return None if is_weight(node.args[1]) and scale.dtype == x.dtype else "its scale is no constant of the same type"
+
+
+@converter(QUANTIZE, check=_stored_scale)
+def quantize_dequantize(net: Network, x: Value, scale: Value, format: str) -> Value:
+    is_filter = x.constant is not None and any(is_op(user, aten.convolution.default) for user in net.node.users)
+    if is_filter and net.library.is_rtx:
+        # Its INT8 convolution does not build, and its FP8 one is wrong. A filter of floats keeps it from either.
+        return net.constant(QUANTIZE(x.constant, scale.constant, format))
+    varying = [axis for axis, size in enumerate(scale.static_shape) if size > 1]
+    step, settings = net.reshape(scale, [-1] if varying else []), {"axis": varying[0]} if varying else {}
+    narrow = net.layer("quantize", x, step, getattr(net.trt.DataType, format.upper()), **settings).get_output(0)
+    return net.output(net.layer("dequantize", narrow, step, net.trt_dtype(x.dtype), **settings), x.dtype)

@@ -1,0 +1,1 @@
+"""Quantisation: calibration, the rewrite of the graph, its checks, and training."""
