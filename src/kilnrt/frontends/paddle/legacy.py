@@ -11,13 +11,15 @@ from typing import Any
 
 from kilnrt.frontends.imported.graph import Block, Declared, Node
 from kilnrt.frontends.paddle import schema
-from kilnrt.frontends.paddle.legacy_table import BROADCASTING, FORMS, Form
+from kilnrt.frontends.paddle.legacy_table import BROADCASTING, FORMS, REDUCTIONS, Form
 from kilnrt.frontends.paddle.ops import OPS
 from kilnrt.frontends.paddle.schema import Malformed, dtype_of
 from kilnrt.frontends.paddle.scope import Program, Scope, Step, declared_shape, layer_path
 
 _NOTES = re.compile(r"op_(role|role_var|namescope|callstack|device)|with_quant_attr|use_(mkldnn|onednn|cudnn)")
 _SCALAR_FIELDS = {1: "bool", 2: "long", 3: "double"}
+# Before Paddle 2.5 had scalars, these gave a vector of one element. The variable's declared shape tells.
+_GAVE_VECTORS = ("slice", "strided_slice", "squeeze", "numel", "argmax", "argmin", "p_norm", "logsumexp", *REDUCTIONS)
 _PADDLE_3 = 3_000_000
 _NO_EFFECT = ("assert", "shadow_output")
 
@@ -75,6 +77,7 @@ class _Reader:
         program.inputs = [self._fed[column] for column in sorted(self._fed)]
         fetched = [self._fetched[column] for column in sorted(self._fetched)]
         program.results, outputs = [name for name, _ in fetched], [value for _, value in fetched]
+        program.vectors = [self._is_one_element_vector(name) for name in program.results]
         program.main = Block([declared.name for declared in program.inputs], scope.nodes, outputs)
         return program
 
@@ -174,8 +177,15 @@ class _Reader:
                 scope.nodes.append(
                     Node("builtin.split", node.outputs[-1:], parts, {}, scope.fresh("split"), node.module)
                 )
+            elif variables and form.op in _GAVE_VECTORS and self._is_one_element_vector(variables[0]):
+                node.outputs.append(scope.fresh(op.type))
+                vector = scope.write(variables[0])
+                scope.nodes.append(Node("at_least_1d", node.outputs[-1:], [vector], {}, vector, node.module))
             else:
                 node.outputs.append(scope.write(variables[0]) if variables else None)
+
+    def _is_one_element_vector(self, name: str) -> bool:
+        return name in self._variables and list(self._variables[name].type.dense.tensor.shape) == [1]
 
     def _reach_the_front(self, attributes: dict[str, Any]) -> None:
         """Paddle 2 writes x[::-1] with the end -1, which Paddle 3 takes for the last element."""

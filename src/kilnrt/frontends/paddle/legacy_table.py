@@ -57,7 +57,7 @@ BROADCASTING = {
     "elementwise_floordiv": "floor_divide", "elementwise_fmax": "fmax", "elementwise_fmin": "fmin",
     **{name: name for name in ("elementwise_pow", *_COMPARISONS)},
 }  # fmt: skip
-_REDUCTIONS = ("sum", "mean", "max", "min", "amax", "amin", "prod", "all", "any")
+REDUCTIONS = ("sum", "mean", "max", "min", "amax", "amin", "prod", "all", "any")
 _RESIZES = ("nearest", "linear", "bilinear", "trilinear", "bicubic")
 _RESIZED = "X OutSize SizeTensor* Scale"
 _LAYOUT = "data_layout=data_format"
@@ -69,7 +69,7 @@ FORMS: dict[str, Form] = {
     **{name: Form(op, "X Y") for name, op in BROADCASTING.items()},
     **{
         f"reduce_{op}": Form(op, "X", "Out", "dim=axis keep_dim=keepdim out_dtype=dtype", _reduced_axes)
-        for op in _REDUCTIONS
+        for op in REDUCTIONS
     },
     **{f"{kind}_interp{v}": Form(f"{kind}_interp", _RESIZED, "Out", _LAYOUT) for kind in _RESIZES for v in ("", "_v2")},
     **{

@@ -95,6 +95,9 @@ def _predictor(program: Program, data: bytes, parameters: Path | None) -> Run:
                 predictor.get_input_handle(declared.name).copy_from_cpu(tensor.contiguous().numpy())
             predictor.run()
             handles = map(predictor.get_output_handle, predictor.get_output_names())
-            return [torch.from_numpy(handle.copy_to_cpu()) for handle in handles]
+            results = [torch.from_numpy(handle.copy_to_cpu()) for handle in handles]
+        return [
+            torch.atleast_1d(x) if is_vector else x for x, is_vector in itertools.zip_longest(results, program.vectors)
+        ]
 
     return run

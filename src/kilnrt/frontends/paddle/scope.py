@@ -27,6 +27,7 @@ class Program:
     """What both readers give. `steps` makes, for a node's name, a program that holds only that op.
 
     `misread` says what Paddle 3 itself gets wrong in this program, which rules it out as the reference.
+    `vectors` marks the results of a legacy program that have the shape [1], where Paddle 3 may give a scalar.
     """
 
     is_pir: bool
@@ -37,6 +38,7 @@ class Program:
     op_names: set[str] = field(default_factory=set)
     steps: dict[str, Callable[[], Step]] = field(default_factory=dict)
     misread: str = ""
+    vectors: list[bool] = field(default_factory=list)
 
 
 class Scope:

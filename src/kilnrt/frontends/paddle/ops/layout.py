@@ -35,6 +35,11 @@ def reshape(x: Tensor, shape: list[int]) -> Tensor:
     return x.reshape([x.shape[axis] if copies and is_exactly(size, 0) else size for axis, size in enumerate(shape)])
 
 
+@op("at_least_1d")
+def at_least_1d(x: Tensor) -> Tensor:
+    return x if x.ndim else x.reshape(1)
+
+
 @op("flatten")
 def flatten(x: Tensor, start_axis: int = 1, stop_axis: int = 1) -> Tensor:
     return x.flatten(start_axis, stop_axis)
@@ -91,8 +96,7 @@ def repeat_interleave(x: Tensor, repeats: int, axis: int = 0, output_size: int =
 
 @op("concat")
 def concat(inputs: list[Tensor], axis: int = 0) -> Tensor:
-    # Programs from before Paddle had scalars join what were vectors of one element.
-    return torch.cat([x if x.ndim else x.reshape(1) for x in inputs], axis)
+    return torch.cat(inputs, axis)
 
 
 @op("stack")
