@@ -16,6 +16,7 @@ from kilnrt.backends.tensorrt.registry import converter
 from kilnrt.backends.tensorrt.value import Operand, Size, Value
 from kilnrt.ir.nodes import arguments, aten, is_multiple, value
 
+_FRACTION_BITS = 36  # Enough to magnify 4096 times, and int64 still holds a length of 2**26.
 Filter = Callable[[Network, Value], Value]
 
 
@@ -33,7 +34,14 @@ class _Axis:
         span, gaps = self.size - aligns_corners, self.count - aligns_corners
         if isinstance(span, int) and isinstance(gaps, int):
             return span / gaps if gaps else 0.0
-        return net.cast(span, torch.float32) / net.binary("MAX", net.cast(gaps, torch.float32), 1)
+        return _quotient(net, net.cast(span, torch.int64), net.binary("MAX", net.cast(gaps, torch.int64), 1))
+
+
+def _quotient(net: Network, a: Value, b: Value) -> Value:
+    """Rounded as IEEE division rounds, which a kernel's need not be. Its last bit decides which pixel is nearest."""
+    scaled = a * 2**_FRACTION_BITS
+    below_and_above = net.binary("FLOOR_DIV", scaled, b) + net.binary("FLOOR_DIV", scaled + (b - 1), b)
+    return below_and_above.to(torch.float32) * 0.5 ** (_FRACTION_BITS + 1)
 
 
 def _axes(net: Network, x: Value) -> Iterator[_Axis]:
