@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from kilnrt.core.errors import CaptureError
+from kilnrt.core.extras import needs
 
 # Each field is name=number:type, with * for a repeated one.
 _MESSAGES = {
@@ -60,10 +60,8 @@ def parse(name: str, data: bytes) -> Any:
 
 @cache
 def message(name: str) -> Any:
-    try:
+    with needs("paddle"):
         from google.protobuf import message_factory
-    except ImportError:
-        raise CaptureError("Reading Paddle files needs protobuf: pip install 'kilnrt[paddle]'.") from None
     return message_factory.GetMessageClass(_pool().FindMessageTypeByName(name))
 
 
