@@ -1,6 +1,7 @@
 """ONNX models as users give them: sizes that vary, functions, control flow, and ops that kilnrt lacks."""
 
 import io
+import random
 
 import numpy as np
 import onnx
@@ -365,6 +366,24 @@ def test_exported_assignments_need_no_indices(function, absent, present, device)
     assert absent not in ops_of(fast.report) and present in ops_of(fast.report)
     for (x,) in rows(6, 3):
         assert_close(fast(x * 2), function(x * 2))
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_any_exported_assignment_writes_the_same_places(seed):
+    pick = random.Random(seed).choice
+    parts = [slice(None), slice(1, None), slice(None, 2), slice(0, None, 2), slice(-2, None), 0, -1]
+    places = tuple(pick(parts) for _ in range(pick([1, 2, 3])))
+
+    def write(x):
+        y = x.clone()
+        y[places] = x[places] * 3 + 1
+        return y
+
+    model = exported(Function(write), torch.randn(4, 5, 3), x0=pick([{}, {0: "n"}]))
+    varies = not model.graph.input[0].type.tensor_type.shape.dim[0].dim_value
+    fast = kilnrt.compile(model, [Input((Dim("n", min=3, max=9) if varies else 4, 5, 3))])
+    x = torch.randn(7 if varies else 4, 5, 3)
+    assert_close(fast(x), write(x))
 
 
 def test_an_exported_network_gets_the_graph_of_the_module_itself():

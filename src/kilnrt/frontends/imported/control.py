@@ -20,10 +20,17 @@ _ENDLESS = 2**31 - 1
 def branch(condition: Any, then: Body, otherwise: Body) -> tuple[Any, ...]:
     if (taken := _decided(condition, then)) is not None:
         return tuple((then if taken else otherwise)())
-    closure = _Closure(then, otherwise)
+    closure, forms = _Closure(then, otherwise), set()
 
     def traced(body: Body) -> Callable[..., Any]:
-        return lambda *operands: _fresh(closure.open(body, operands)())
+        def run(*operands: Any) -> tuple[torch.Tensor, ...]:
+            results = _fresh(closure.open(body, operands)())
+            forms.add(tuple((result.dtype, result.ndim) for result in results))
+            if len(forms) > 1:  # torch may notice only after the trace, when it is too late for the host.
+                raise NeedsHost
+            return results
+
+        return run
 
     flag = as_tensor(condition).reshape(()).bool()
     return _traced(torch.ops.higher_order.cond, flag, traced(then), traced(otherwise), closure.operands)

@@ -58,8 +58,9 @@ def shape_inputs(model: Model) -> list[str]:
         if node.op in model.ops:
             slots = [pair for pair in model.ops.ops[node.op].input_slots(node) if pair[0].kind != "Shaped"]
             found.update(*(sources.get(name, ()) for slot, name in slots if slot.takes_numbers))
-            if not node.blocks and all(name in sources for _, name in slots):
-                sources |= dict.fromkeys(node.outputs, frozenset().union(*(sources[name] for _, name in slots)))
+            reads = node.reads if node.blocks else [name for _, name in slots]
+            if all(name in sources for name in reads):
+                sources |= dict.fromkeys(node.outputs, frozenset().union(*(sources[name] for name in reads)))
     return [item.name for item in model.inputs if item.name in found]
 
 

@@ -86,6 +86,7 @@ class Steps:
         if not follows_inputs:  # The interpreter returns only the outputs that have names.
             seen = [(ins, [o if n else None for o, n in zip(outs, node.outputs, strict=False)]) for ins, outs in seen]
         results = seen[0][1]
+        seen = [(ins, outs) for ins, outs in seen if _types(outs) == _types(results)]
         declared = [shape for shape, item in zip(node.shapes, results, strict=False) for _ in leaves(item)]
         given = [size for tensor in leaves(inputs) for size in tensor.shape]
         histories = list(zip(*([size for t in leaves(ins) for size in t.shape] for ins, _ in seen), strict=False))
@@ -96,8 +97,7 @@ class Steps:
             for axis, history in enumerate(zip(*(tensor.shape for tensor in versions), strict=False)):
                 is_fixed = axis < len(stated) and set(history) == {stated[axis]}
                 sizes.append(history[0] if is_fixed else followed.get(history, _UNKNOWN) if any(history) else _UNKNOWN)
-        types = [[dtype_name(tensor.dtype), tensor.ndim] for tensor in leaves(results)]
-        layout = json.dumps({"name": str(node), "inputs": _nesting(inputs), "results": types})
+        layout = json.dumps({"name": str(node), "inputs": _nesting(inputs), "results": _types(results)})
         flat = getattr(torch.ops.kilnrt, runner).default(leaves(inputs), payload, layout, sizes)
         return tuple(_nested(_nesting(results), iter(flat)))
 
@@ -107,6 +107,10 @@ def without_data(value: Any) -> Any:
         return list(map(without_data, value))
     is_array = isinstance(value, Known | torch.Tensor)
     return torch.empty(value.shape, dtype=value.dtype, device="meta") if is_array else None
+
+
+def _types(results: list[Any]) -> list[tuple[str, int]]:
+    return [(dtype_name(tensor.dtype), tensor.ndim) for tensor in leaves(results)]
 
 
 def _nesting(value: Any) -> Any:
