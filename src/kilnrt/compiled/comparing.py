@@ -24,7 +24,7 @@ from kilnrt.core.signature import Sizes
 from kilnrt.frontends import source as sources
 from kilnrt.frontends.capture import capture
 from kilnrt.ir.graph import Graph
-from kilnrt.ir.nodes import ancestors, dtype_name, is_computed, is_tensor, op_name, producer
+from kilnrt.ir.nodes import ancestors, aten, dtype_name, is_computed, is_op, is_tensor, op_name, producer
 from kilnrt.ir.origins import origins, where
 from kilnrt.ir.serialize import decode_graph
 from kilnrt.ir.tensors import placed
@@ -36,6 +36,8 @@ from kilnrt.planner.plan import build_plan, split
 from kilnrt.reports.divergence import Difference, Divergence
 
 Values = dict[Node, torch.Tensor]
+
+_VIEWS = (aten.reshape.default, aten.permute.default, aten.slice.Tensor, aten.expand.default)
 
 
 def compare(
@@ -179,18 +181,16 @@ def _match_layers(found: Divergence, values: Values, truth: Values) -> Node | No
     rows: dict[Node, tuple[Difference, Node]] = {}
     for node, tensor in values.items():
         twins = {twin for origin in origins(node) for twin in by_origin[origin, tensor.shape]}
+        if is_op(node, *_VIEWS):  # Rewrites add views, whose values the source never has.
+            twins = {twin for twin in twins if twin.target is node.target}
         errors = {twin: Expected.of(truth[twin]).error(tensor.to(truth[twin].dtype)) for twin in sorted(twins)}
         if errors:
             nearest = min(errors, key=errors.__getitem__)
             rows[node] = Difference(where(node), op_name(producer(node)), errors[nearest], tolerance), nearest
-    found.layers = [row for row, _ in rows.values()]
-    if found.matches or not rows:
-        return None
     # A rewritten node can differ from its namesake without harm. The nodes after it then agree again.
-    results = next(iter(rows)).graph.output_node().all_input_nodes
-    reaching = ancestors(results, stop=lambda node: node in rows and not rows[node][0].parts)
-    first = next((node for node in reaching if node in rows and rows[node][0].parts), None)
-    if first is None:
-        return None
-    found.first = list(rows).index(first)
-    return rows[first][1]
+    results = [] if found.matches or not rows else next(iter(rows)).graph.output_node().all_input_nodes
+    reaching = set(ancestors(results, stop=lambda node: node in rows and not rows[node][0].parts))
+    kept = [pair for node, pair in rows.items() if node in reaching or not pair[0].parts]
+    found.layers = [row for row, _ in kept]
+    found.first = next((number for number, row in enumerate(found.layers) if row.parts), None)
+    return None if found.first is None else kept[found.first][1]
