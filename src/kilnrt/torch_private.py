@@ -105,6 +105,34 @@ def assumptions(mode: Any) -> list[Any]:
     return [env.replace(item.expr) for item in (*env.guards, *deferred)]
 
 
+def size_bounds(size: torch.SymInt) -> tuple[Any, Any]:
+    """The upper one may be infinite."""
+    bounds = size.node.shape_env.bound_sympy(size.node.expr)
+    return bounds.lower, bounds.upper
+
+
+def marked_ranges(tensor: Any) -> dict[int, tuple[int | None, int | None]]:
+    """The `min` and `max` that `mark_dynamic` was given, by axis."""
+    return {marked.dim: (marked.min, marked.max) for marked in getattr(tensor, "_dynamo_dynamic_range", ())}
+
+
+def is_module_tensor(placeholder: torch.fx.Node) -> bool:
+    """Whether Dynamo took an input of its graph from a module, as opposed to the call's arguments."""
+    return "_dynamo_static_input_type" in placeholder.meta.get("tensor_dict", {})
+
+
+def was_written(fake: torch.Tensor) -> bool:
+    return fake._version > 0
+
+
+def flattened(tensors: list[torch.Tensor]) -> torch.Tensor:
+    """Tensors of one type and device end to end, with no Python call for each."""
+    return torch._utils._flatten_dense_tensors(tensors)
+
+
+SET_GRAD_ENABLED = torch._C._set_grad_enabled
+
+
 def decompositions() -> dict[Any, Callable[..., Any]]:
     """All of torch's, with the reference implementations."""
     from torch._decomp import decomposition_table

@@ -12,6 +12,7 @@ import torch
 from torch import nn
 
 from kilnrt.core.errors import CaptureError, summary
+from kilnrt.core.extras import needs
 from kilnrt.core.inputs import Input
 
 _DEFAULT_LENGTH = 128
@@ -53,10 +54,8 @@ def _call_factory(name: str) -> Any:
 
 
 def _pretrained(name: str) -> nn.Module:
-    try:
+    with needs("hf"):
         import transformers
-    except ImportError:
-        raise CaptureError("hf: models need transformers. Install it with `pip install transformers`.") from None
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)

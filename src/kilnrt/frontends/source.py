@@ -196,10 +196,7 @@ def _is_paddle_layer(model: Any) -> bool:
 
 
 def _front_end(format: str) -> Any:
-    try:
-        return import_module(f"kilnrt.frontends.{format}")
-    except ModuleNotFoundError as error:
-        raise CaptureError(f"Reading this model needs {error.name}: pip install 'kilnrt[{format}]'.") from None
+    return import_module(f"kilnrt.frontends.{format}")
 
 
 def _module(model: Any) -> Any:

@@ -4,10 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
+from kilnrt.core.extras import needs
 from kilnrt.frontends.imported.table import Function
-from kilnrt.frontends.onnx.ops import OPS
-from kilnrt.frontends.onnx.reader import from_proto, op_name, read
-from kilnrt.frontends.onnx.runtime import run_step
+
+with needs("onnx"):
+    from kilnrt.frontends.onnx.ops import OPS
+    from kilnrt.frontends.onnx.reader import from_proto, op_name, read
+    from kilnrt.frontends.onnx.runtime import run_step
 
 __all__ = ["OPS", "from_proto", "onnx_op", "read", "run_step"]
 
