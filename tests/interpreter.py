@@ -1,5 +1,6 @@
 """Runs the fused back end's kernels on the CPU, in Triton's interpreter."""
 
+import math
 import re
 import runpy
 
@@ -19,6 +20,10 @@ _TYPES = {
     "*i64": torch.int64,
     "*i1": torch.bool,
 }
+
+
+def _shaped(flat, shape):
+    return flat[: math.prod(shape)].view(shape)
 
 
 class InterpretedStep:
@@ -57,9 +62,7 @@ class InterpretedStep:
             ]
             matrices = [
                 TensorDescriptor.from_tensor(
-                    pointers[matrix.buffer].as_strided(
-                        (evaluate(matrix.rows, named), matrix.columns), (matrix.columns, 1)
-                    ),
+                    _shaped(pointers[matrix.buffer], [evaluate(size, named) for size in matrix.shape]),
                     list(map(int, re.findall(r"[\[,](\d+)", kind))),
                 )
                 for matrix, kind in zip(
