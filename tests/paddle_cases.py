@@ -297,6 +297,7 @@ def suppressed(threshold=0.3, top=20, keep=15, normalized=True, background=0):
     return function
 
 
+ANCHORS = boxes(3, 4, 2)
 REGIONS, COUNTS = boxes(5, side=14) - 2, array([2, 3], "int32")
 DETECTION = {
     "anchors": case(lambda x: C.anchor_generator(x, [32.0, 64.0], [0.5, 1.0, 2.0], [0.1, 0.1, 0.2, 0.2], [16.0, 8.0], 0.5), IMAGE),
@@ -315,6 +316,11 @@ DETECTION = {
     "nms of nothing": fixed(suppressed(2.0), boxes(2, 10), uniform(2, 3, 10)),
     "nms by region": fixed(suppressed(keep=9), boxes(30, 3), uniform(30, 3), array([18, 0, 12], "int32")),
     "plain nms": fixed(lambda found: V.nms(found, 0.2), boxes(30)),
+    "proposals": fixed(lambda scores, deltas, sizes: [
+        item for pixels, least in ((True, 2.0), (False, 100.0)) for item in
+        V.generate_proposals(scores, deltas, sizes, parameter(ANCHORS), paddle.ones([3, 4, 2, 4]), 20, 9, 0.4, least, pixel_offset=pixels, return_rois_num=True)
+    ], uniform(2, 2, 3, 4), normal(2, 8, 3, 4), array([[20, 25], [15, 12]], "float32")),
+    "levels": fixed(lambda found, counts: paddle.utils.flatten(V.distribute_fpn_proposals(found, 2, 5, 4, 8, True, counts)), boxes(5), COUNTS),
     "roi align": fixed(lambda x, found, counts: [V.roi_align(x, found, counts, (2, 3), 0.5, ratio, aligned) for ratio in (2, -1) for aligned in (True, False)], IMAGE, REGIONS, COUNTS),
     "deformable": fixed(lambda x, offset, mask: [
         V.deform_conv2d(x, offset, weight(6, 2, 3, 2), weight(6), 2, 1, 1, 2, 2, mask), V.deform_conv2d(x, offset[:, :12], weight(3, 4, 3, 2), None, 2, 1),

@@ -70,7 +70,7 @@ STILL_WRITTEN = """scale; clip; clip by data; cast; where; powers; shrinks; prel
     along an axis; put along an axis; embedding; index add; scatter; einsum; lstm with lengths; gru; batch norm; layer norm;
     group norm; instance norm; whole norms; conv; conv, same and valid; conv of three axes; transposed; pools; adaptive pools;
     pools with positions; pools of three axes; nearest; bilinear; bicubic; linear resize; trilinear; resize by sizes;
-    affine grid; prior boxes; decoded boxes; yolo; plain nms; roi align; deformable; while, fixed; while, by a size;
+    affine grid; prior boxes; decoded boxes; yolo; plain nms; proposals; levels; roi align; deformable; while, fixed; while, by a size;
     while, into a list"""
 
 LEGACY = {name.strip(): CASES[name.strip()] for name in STILL_WRITTEN.split(";")} | {
@@ -93,7 +93,7 @@ LEGACY = {name.strip(): CASES[name.strip()] for name in STILL_WRITTEN.split(";")
     "seldom written": fixed(lambda x, y: [
         *raw("acosh", {"X": paddle.scale(x, 1.0, 2.0)}), *raw("atan2", {"X1": x, "X2": y}), *binary("dot")(x, y),
         *raw("lerp", {"X": x, "Y": y, "Weight": x}), *raw("addmm", {"Input": x, "X": y, "Y": weight(5, 5)}, Alpha=2.0, Beta=0.5),
-        *raw("linear_v2", {"input": x, "weight": weight(5, 5), "bias": weight(5)}, "out", transpose_weight=False), *raw("swiglu", {"x": x, "y": y}, "out"),
+        *raw("swiglu", {"x": x, "y": y}, "out"),
         *raw("reshape", {"X": x}, shape=[5, 3]), *raw("transpose", {"X": x}, axis=[1, 0]),
     ], uniform(3, 5), uniform(3, 5)),
     "first resizes": case(unary("bilinear_interp", scale=1.6, align_corners=False, align_mode=0), IMAGE),

@@ -66,7 +66,7 @@ def test_the_cases_hold_every_op_of_paddles_own_converter(saved):
 
 def test_no_legacy_op_is_taken_for_the_pir_op_of_its_name():
     legacy = {described.type for described in paddle.base.framework.get_all_op_protos()}
-    assert legacy & OPS.ops.keys() - FORMS.keys() == {"while"}
+    assert legacy & OPS.ops.keys() - FORMS.keys() == {"while", "generate_proposals"}  # Whose attributes do not bind.
     assert {form.op for form in FORMS.values()} <= OPS.ops.keys()
 
 

@@ -52,6 +52,7 @@ class CompiledModel:
 
     def call_flat(self, leaves: list[Any]) -> list[Any]:
         """Takes one tensor for each of `signature.inputs`, and returns one for each of its `result_names`."""
+        key: Any
         try:
             key = tuple(map(_traits, leaves))
             sizes = self._known_calls.get(key)

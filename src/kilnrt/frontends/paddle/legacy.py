@@ -74,6 +74,7 @@ class _Reader:
                 program.parameters[name] = self._declared(name)
                 scope.define(name, name, is_parameter=True)
         self._block(0, scope)
+        program.op_names = {_text(op.type) for block in self._blocks for op in block.ops}
         program.inputs = [self._fed[column] for column in sorted(self._fed)]
         fetched = [self._fetched[column] for column in sorted(self._fetched)]
         program.results, outputs = [name for name, _ in fetched], [value for _, value in fetched]
@@ -100,7 +101,6 @@ class _Reader:
             if variable.type.kind == schema.TENSOR_ARRAY and not scope.knows(variable.name):
                 scope.nodes.append(Node("create_array", [], [scope.write(variable.name)], {}, variable.name))
         ops = list(map(_Op, block.ops))
-        self._program.op_names.update(op.type for op in ops)
         branches = _Branches(ops)
         for position, op in enumerate(ops):
             if op.type in _NO_EFFECT or position in branches.absorbed:
@@ -253,14 +253,15 @@ class _Branches:
         self._ops = ops
         self._then: dict[int, int] = {}
         self._selections: dict[int, list[_Op]] = {}
-        negations, masks, waiting, pairs = {}, {}, {}, {}
+        negations, masks, pairs = {}, {}, {}
+        waiting: dict[str, int] = {}
         for position, op in enumerate(ops):
             if op.type == "logical_not":
                 negations[op.one("Out", of_outputs=True)] = op.one("X")
             elif op.type == "cast":
                 masks[op.one("Out", of_outputs=True)] = op.one("X")
             elif op.type.startswith("conditional_block"):
-                negated = negations.get(op.one("Cond"))
+                negated = negations.get(op.one("Cond"), "")
                 if negated in waiting:
                     self._then[position] = waiting.pop(negated)
                     self.absorbed.add(self._then[position])

@@ -104,6 +104,9 @@ FORMS: dict[str, Form] = {
     "concat": Form("concat", "X* AxisTensor"),
     "deformable_conv": Form("deformable_conv", "Input Offset Filter Mask", "Output"),
     "deformable_conv_v1": Form("deformable_conv", "Input Offset Filter", "Output"),
+    "distribute_fpn_proposals": Form(
+        "distribute_fpn_proposals", "FpnRois RoisNum", "MultiFpnRois* MultiLevelRoIsNum* RestoreIndex"
+    ),
     "dropout": Form("dropout", renames="dropout_prob=p dropout_implementation=mode"),
     "einsum": Form("einsum", "Operands*"),
     "empty": Form("empty", "ShapeTensor|ShapeTensorList*"),
@@ -130,6 +133,12 @@ FORMS: dict[str, Form] = {
     "fused_conv2d_add_act": Form("fused_conv2d_add_act", "Input Filter Bias ResidualData", "Output Outputs*"),
     "gather": Form("gather", "X Index Axis"),
     "gather_nd": Form("gather_nd", "X Index"),
+    "generate_proposals_v2": Form(
+        "generate_proposals",
+        "Scores BboxDeltas ImShape Anchors Variances",
+        "RpnRois RpnRoiProbs RpnRoisNum",
+        "pre_nms_topN=pre_nms_top_n post_nms_topN=post_nms_top_n",
+    ),
     "grid_sampler": Form("grid_sample", "X Grid", "Output"),
     "group_norm": Form("group_norm", "X Scale Bias", "Y", _LAYOUT),
     "hard_shrink": Form("hardshrink"),

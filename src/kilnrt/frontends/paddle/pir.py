@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import codecs
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any
 
@@ -116,6 +116,7 @@ class _Reader:
     def read(self, block: _Block) -> Program:
         scope, program = Scope(), self._program
         self._block(block, scope)
+        program.op_names = set(map(_name, _all_ops(block)))
         if "dequantize_linear" in program.op_names:
             program.misread = "in a PIR program, its dequantize_linear quantises instead"
         program.inputs = [declared for _, declared in sorted(self._columns, key=lambda pair: pair[0])]
@@ -130,11 +131,9 @@ class _Reader:
     def _block(self, block: _Block, scope: Scope) -> list[str]:
         """Returns the variables that the block yields."""
         for op in block.ops:
-            dialect, _, name = op.name.partition(".")
-            name = _DIALECTS[dialect] + name if dialect in _DIALECTS else op.name
+            name = _name(op)
             results = op.results if isinstance(op.results, list) else [op.results]
             self._types.update((result.id, result.type) for result in results)
-            self._program.op_names.add(name)
             if name == "cf.yield":
                 return [self._variable(operand.id) for operand in op.operands]
             if name in ("p", "data", "feed"):
@@ -199,7 +198,8 @@ class _Reader:
         operands = []
         for operand in op.operands:
             kind = self._types.get(operand.id)
-            parts = [_Value(next(ids), item) for item in (_items(kind) or [kind]) if operand.id]
+            kinds: Sequence[_Tagged | None] = (_items(kind) or (kind,)) if operand.id else ()
+            parts = [_Value(next(ids), item) for item in kinds]
             ops += [_data_op(part) for part in parts]
             if _items(kind):
                 ops.append(_Op("0.combine", [], parts, parts := [_Value(next(ids), kind)]))
@@ -212,6 +212,20 @@ class _Reader:
         header = _Header("pir", self._header.version)
         counts = [(len(_items(result.type)) or None) if _is_present(result) else 0 for result in results]
         return Step(msgspec.json.encode(_File(header, _Module([_Region([_Block(ops)])]))), counts)
+
+
+def _name(op: _Op) -> str:
+    dialect, _, name = op.name.partition(".")
+    return _DIALECTS[dialect] + name if dialect in _DIALECTS else op.name
+
+
+def _all_ops(block: _Block) -> Iterator[_Op]:
+    """Also those that kilnrt would never reach."""
+    pending = [block]
+    while pending:
+        for op in pending.pop().ops:
+            yield op
+            pending += [inner for region in op.regions or () for inner in region.blocks]
 
 
 def _tensors_of(results: list[_Value], ops: list[_Op], ids: Iterator[int]) -> Iterator[_Value]:

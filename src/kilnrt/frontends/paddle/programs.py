@@ -4,12 +4,29 @@ from __future__ import annotations
 
 import re
 
+from kilnrt.core.errors import CaptureError
 from kilnrt.frontends.paddle.legacy import read_legacy
 from kilnrt.frontends.paddle.pir import read_pir
 from kilnrt.frontends.paddle.schema import Malformed
 from kilnrt.frontends.paddle.scope import Program
 
 _JSON = re.compile(rb'(\xef\xbb\xbf)?\s*\{\s*"')
+# Ops that reach files, the terminal, other machines or raw memory, or that run code which the program holds or names.
+_UNSAFE = re.compile(
+    r"(save|load|read|write)(_combine|_file)?|.*(reader|_engine|_kernel|python|_op|_comm|_rpc)(_.*)?|py_?(func|layer).*"
+    r"|run_program|fusion_group|cuda_graph|(c|ap|cinn|comm|dist|distributed|global|pull|push|dgc)_.*"
+    r"|(.*_)?(send|recv|barrier|allreduce|allgather)(_.*)?|all_(gather|reduce|to_all)|broadcast|reduce(_scatter)?"
+    r"|listen_and_serv|print|check_numerics|.*check_model.*|as_strided|set|view_slice|share_buffer|index_elementwise.*"
+)
+_SAFE_DIALECTS = ("", "pd_op", "builtin", "cf", "custom_op")
+
+
+def refuse_unsafe(program: Program) -> None:
+    """Guards everything that is handed to Paddle, since reading a model must never run code from it."""
+    for name in sorted(program.op_names):
+        dialect, _, op = name.rpartition(".")
+        if dialect not in _SAFE_DIALECTS or _UNSAFE.fullmatch(op.removesuffix("_")):
+            raise CaptureError(f"the op {name!r:.80} can reach beyond the model, so it is never run")
 
 
 def read_program(data: bytes, suffix: str) -> Program:

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+import codecs
 import itertools
-import re
 import tempfile
 import threading
 import warnings
@@ -13,24 +13,19 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
+import numpy as np
 import torch
 
 from kilnrt.core.errors import CaptureError
 from kilnrt.frontends.imported.graph import Node
 from kilnrt.frontends.imported.values import leaves
 from kilnrt.frontends.paddle.locate import Files
-from kilnrt.frontends.paddle.programs import read_program
+from kilnrt.frontends.paddle.programs import read_program, refuse_unsafe
 from kilnrt.frontends.paddle.scope import Program, Step
 
 Run = Callable[[list[torch.Tensor]], list[torch.Tensor]]
 
-# Ops that reach files, other machines or raw memory, or that run code which the program holds or names.
-_UNSAFE = re.compile(
-    r"(save|load|read|write)(_combine|_file)?|.*(reader|_engine|_kernel|python|_op|_comm|_rpc)(_.*)?|py_?(func|layer).*"
-    r"|run_program|fusion_group|cuda_graph|(c|ap|cinn|comm|dist|distributed|global|pull|push|dgc)[_.].*"
-    r"|(.*_)?(send|recv|barrier|allreduce|allgather)(_v2|_array|_sum)?|all_(gather|reduce|to_all)|broadcast"
-    r"|reduce(_scatter)?|listen_and_serv|as_strided|set|view_slice|share_buffer|index_elementwise.*"
-)
+_LOCK = threading.Lock()  # Paddle keeps its mode and its scope in global state.
 
 
 def import_paddle() -> Any:
@@ -54,7 +49,7 @@ class Paddle:
         if self._program.misread:
             raise CaptureError(self._program.misread)
         parameters = self._files.parameters if self._program.parameters else None
-        return _predictor(self._program, self._files.program.read_bytes(), parameters)
+        return _runner(self._program, self._files.program.read_bytes(), parameters)
 
     def describe(self, node: Node, inputs: list[Any]) -> str:
         if node.name not in self._program.steps:
@@ -71,33 +66,50 @@ def run_step(payload: str, inputs: list[Any]) -> list[Any]:
 @lru_cache(maxsize=256)
 def _step(payload: str) -> tuple[Step, Run]:
     step = msgspec.json.decode(payload, type=Step)
-    return step, _predictor(read_program(step.program, ""), step.program, None)
+    return step, _runner(read_program(step.program, ""), step.program, None)
 
 
-def _predictor(program: Program, data: bytes, parameters: Path | None) -> Run:
-    if unsafe := sorted(name for name in program.op_names if _UNSAFE.fullmatch(name.removesuffix("_"))):
-        raise CaptureError(f"the op {unsafe[0]!r} can reach beyond the model, so it is never run")
-    inference, lock = import_paddle().inference, threading.Lock()
-    with tempfile.TemporaryDirectory() as folder:
-        # Paddle goes by the name, and must see the very bytes whose ops were checked.
-        path = Path(folder, "model.json" if program.is_pir else "model.pdmodel")
-        path.write_bytes(data.removeprefix(b"\xef\xbb\xbf"))
-        config = inference.Config(str(path), str(parameters or ""))
-        config.disable_glog_info()
-        config.disable_gpu()
-        config.disable_mkldnn()
-        config.switch_ir_optim(False)
-        predictor = inference.create_predictor(config)
+def _runner(program: Program, data: bytes, parameters: Path | None) -> Run:
+    """Uses Paddle's plain executor. Its predictor always rewrites a program, at times into a wrong or endless one."""
+    refuse_unsafe(program)
+    paddle = import_paddle()
+    executor, scope = paddle.static.Executor("cpu"), paddle.static.Scope()
+    in_static_mode = paddle.base.dygraph.base.switch_to_static_graph
+    form = paddle.pir_utils.IrGuard if program.is_pir else paddle.pir_utils.OldIrGuard
 
+    @in_static_mode
+    def load(prefix: Path) -> Any:
+        with form(), paddle.static.scope_guard(scope):
+            return paddle.static.load_inference_model(str(prefix), executor)
+
+    with tempfile.TemporaryDirectory() as folder, _LOCK:
+        # Paddle goes by the names, and must see the very bytes whose ops were checked.
+        prefix = Path(folder, "model")
+        prefix.with_suffix(".json" if program.is_pir else ".pdmodel").write_bytes(data.removeprefix(codecs.BOM_UTF8))
+        if parameters:
+            prefix.with_suffix(".pdiparams").symlink_to(parameters.absolute())
+        loaded, _, fetched = load(prefix)
+
+    @in_static_mode
     def run(inputs: list[torch.Tensor]) -> list[torch.Tensor]:
-        with lock:
-            for declared, tensor in zip(program.inputs, inputs, strict=True):
-                predictor.get_input_handle(declared.name).copy_from_cpu(tensor.contiguous().numpy())
-            predictor.run()
-            handles = map(predictor.get_output_handle, predictor.get_output_names())
-            results = [torch.from_numpy(handle.copy_to_cpu()) for handle in handles]
-        return [
-            torch.atleast_1d(x) if is_vector else x for x, is_vector in itertools.zip_longest(results, program.vectors)
-        ]
+        feed = {declared.name: _to_array(tensor) for declared, tensor in zip(program.inputs, inputs, strict=True)}
+        with form():
+            results = executor.run(loaded, feed, fetched, scope=scope, return_numpy=False)
+        pairs = itertools.zip_longest(map(_to_tensor, results), program.vectors)
+        return [torch.atleast_1d(tensor) if is_vector else tensor for tensor, is_vector in pairs]
 
-    return run
+    def run_alone(inputs: list[torch.Tensor]) -> list[torch.Tensor]:
+        with _LOCK:
+            return run(inputs)
+
+    return run_alone
+
+
+def _to_array(tensor: torch.Tensor) -> np.ndarray:
+    """A copy, since a program may write to its input. Paddle holds BF16 as NumPy's uint16."""
+    return (tensor.view(torch.uint16) if tensor.dtype == torch.bfloat16 else tensor).numpy().copy()
+
+
+def _to_tensor(result: Any) -> torch.Tensor:
+    tensor = torch.from_numpy(np.array(result))
+    return tensor.view(torch.bfloat16) if tensor.dtype == torch.uint16 else tensor

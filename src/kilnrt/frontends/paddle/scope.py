@@ -112,7 +112,7 @@ class Scope:
             raise Malformed("the body of a while does not fit its operands")
         changed = body._overwritten()
         outputs = [body.read(variable) for variable in (*yields, *changed)]
-        carried = [body._on_entry.pop(variable, None) or self.fresh(variable) for variable in changed]
+        carried = [body._on_entry.pop(variable, "") or self.fresh(variable) for variable in changed]
         unchanged = [Node("assign", [self.read(v)], [value], {}, value) for v, value in body._on_entry.items()]
         node.attributes["body"] = Block([*arguments, *carried], unchanged + body.nodes, outputs)
         node.inputs = [*node.inputs, *map(self.read, changed)]

@@ -4,6 +4,7 @@ import math
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from kilnrt.frontends.imported import detection, values
 from kilnrt.frontends.imported.suppression import nms
@@ -89,14 +90,17 @@ def box_coder(
 ) -> Tensor:
     if code_type != "decode_center_size":
         raise Unsupported(f"code_type={code_type}, which only training needs")
-    border, priors = 0 if box_normalized else 1, prior_box.unsqueeze(axis)
-    sides = priors[..., 2:] - priors[..., :2] + border
     if prior_box_var is not None:
         target_box = target_box * prior_box_var.unsqueeze(axis)
     elif variance:
         target_box = target_box * values.constant(variance, target_box.dtype)
-    centres = target_box[..., :2] * sides + (priors[..., :2] + sides / 2)
-    halves = target_box[..., 2:].exp() * sides / 2
+    return _decoded(prior_box.unsqueeze(axis), target_box, float(not box_normalized))
+
+
+def _decoded(priors: Tensor, deltas: Tensor, border: float) -> Tensor:
+    sides = priors[..., 2:] - priors[..., :2] + border
+    centres = deltas[..., :2] * sides + (priors[..., :2] + sides / 2)
+    halves = deltas[..., 2:].exp() * sides / 2
     return torch.cat([centres - halves, centres + halves - border], -1)
 
 
@@ -163,13 +167,72 @@ def multiclass_nms(
     image, label, box = kept.unbind(1)
     index = box * classes + label if by_region else image * count + box
     rows = [label[:, None].to(bboxes.dtype), scores[image, label, box][:, None], bboxes.reshape(-1, 4)[index]]
-    return torch.cat(rows, 1), index[:, None].int(), (image == torch.arange(images)[:, None]).sum(1).int()
+    return torch.cat(rows, 1), index[:, None].int(), _counts(image, images)
 
 
 @op("nms")
 def nms_in_order(boxes: Tensor, threshold: float = 1.0) -> Tensor:
     """The boxes come sorted, best first."""
     return nms(boxes[None, None], torch.zeros(1, 1, boxes.shape[0]), threshold, None, -1, -1, -1, None)[:, 2]
+
+
+@op("generate_proposals")
+def generate_proposals(
+    scores: Tensor,
+    bbox_deltas: Tensor,
+    im_shape: Tensor,
+    anchors: Tensor,
+    variances: Tensor,
+    pre_nms_top_n: int,
+    post_nms_top_n: int,
+    nms_thresh: float,
+    min_size: float,
+    eta: float = 1.0,
+    pixel_offset: bool = True,
+) -> tuple[Tensor, Tensor, Tensor]:
+    if nms_thresh <= 0 or (eta < 1 and nms_thresh > 0.5):
+        raise Unsupported("a threshold that adapts or is zero")
+    images, border = scores.shape[0], float(pixel_offset)
+    scores, anchors = scores.permute(0, 2, 3, 1).flatten(1), anchors.reshape(-1, 4)
+    deltas = bbox_deltas.permute(0, 2, 3, 1).reshape(images, -1, 4) * variances.reshape(-1, 4)
+    scores, best = scores.topk(torch.sym_min(pre_nms_top_n, scores.shape[1]) if pre_nms_top_n > 0 else scores.shape[1])
+    deltas = deltas.gather(1, best[..., None].expand(-1, -1, 4))
+    deltas = torch.cat([deltas[..., :2], deltas[..., 2:].clamp(max=math.log(1000 / 16))], -1)
+    limits = im_shape[:, :2].flip(1).repeat(1, 2)[:, None] - border
+    boxes = torch.minimum(_decoded(anchors[best], deltas, border), limits).clamp(min=0)
+    is_large = (boxes[..., 2:] - boxes[..., :2] + border >= max(min_size, 1)).all(-1)
+    # An image without any proposal gets one empty box.
+    spare = torch.zeros_like(scores[:, :1]).masked_fill(is_large.any(1, keepdim=True), -math.inf)
+    scores, boxes = torch.cat([scores.masked_fill(~is_large, -math.inf), spare], 1), F.pad(boxes, [0, 0, 0, 1])
+    kept = nms(boxes[:, None], scores[:, None], nms_thresh, -math.inf, -1, post_nms_top_n or -1, -1, border)
+    image, _, box = kept.unbind(1)
+    return boxes[image, box], scores[image, box][:, None], _counts(image, images)
+
+
+@op("distribute_fpn_proposals")
+def distribute_fpn_proposals(
+    rois: Tensor,
+    rois_num: Tensor | None,
+    min_level: int,
+    max_level: int,
+    refer_level: int,
+    refer_scale: int,
+    pixel_offset: bool = True,
+) -> tuple[list[Tensor], list[Tensor], Tensor]:
+    if rois_num is None:
+        raise Unsupported("regions that are grouped by LoD instead of rois_num")
+    sides = rois[:, 2:] - rois[:, :2]
+    areas = torch.where((sides >= 0).all(1), (sides + pixel_offset).prod(1), 0)
+    levels = ((areas.sqrt() / refer_scale + 1e-6).log2() + refer_level).floor().clamp(min_level, max_level)
+    chosen = [(levels == level).nonzero()[:, 0] for level in range(min_level, max_level + 1)]
+    images = _images_of(rois_num, rois.shape[0])
+    restoring = levels.argsort(stable=True).argsort()[:, None].int()
+    return [rois[rows] for rows in chosen], [_counts(images[rows], rois_num.shape[0]) for rows in chosen], restoring
+
+
+def _counts(images: Tensor, total: int) -> Tensor:
+    """The number of regions in each image, from the image of each region."""
+    return (images == torch.arange(total)[:, None]).sum(1).int()
 
 
 def _images_of(counts: Tensor, total: int) -> Tensor:
