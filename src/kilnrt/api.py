@@ -15,6 +15,7 @@ from kilnrt.core.options import Options
 from kilnrt.reports.bars import Bars, has_audience
 from kilnrt.reports.divergence import Divergence
 from kilnrt.reports.report import Report
+from kilnrt.reports.training_bars import TrainingBars
 
 Listeners = Listener | Iterable[Listener] | None
 
@@ -104,4 +105,4 @@ def _events(on_event: Listeners, progress: bool | None) -> Events:
     if not all(map(callable, listeners)):
         raise KilnError(f"on_event takes a function or a list of them, not {on_event!r}.")
     shown = has_audience() if progress is None else progress
-    return Events([*listeners, Bars()] if shown else listeners)
+    return Events([*listeners, Bars(), TrainingBars()] if shown else listeners)

@@ -11,6 +11,7 @@ from typer import Option
 import kilnrt
 from kilnrt.cli import common
 from kilnrt.cli.shapes import inputs
+from kilnrt.core.calibration import Calibration
 from kilnrt.core.errors import KilnError
 from kilnrt.core.files import atomic_write, require_writable
 from kilnrt.reports.table import printable
@@ -31,6 +32,10 @@ def build(
     precision: common.Precision = None,
     fp16: Annotated[bool, Option("--fp16", help="The same as --precision fp16.")] = False,
     fp32_ops: Annotated[list[str] | None, Option(help="Ops or modules to keep in FP32.")] = None,
+    calibration: Annotated[str | None, Option(help="For int8 and fp8: max, percentile, mse or entropy.")] = None,
+    scales: Annotated[Path | None, Option(help="Take the scales from this file instead of calibrating.")] = None,
+    save_scales: Annotated[Path | None, Option(help="Write the calibrated scales to this file.")] = None,
+    tolerance: Annotated[float | None, Option(help="The relative error that int8 or fp8 may cost.")] = None,
     disable_pass: Annotated[list[str] | None, Option(help="Graph passes to leave out.")] = None,
     backends: Annotated[list[str] | None, Option(help="The back ends to try.")] = None,
     time_budget: Annotated[float | None, Option(help="Seconds after which no further plan is tried.")] = None,
@@ -59,18 +64,21 @@ def build(
     if dla_core is not None and device is not None:
         raise KilnError("Give --dla-core or --device, not both.")
     output = output or (None if save_engine else Path("model.kiln"))
-    files = {key: path for key, path in (("output", output), ("engine", save_engine)) if path}
-    read = {os.path.realpath(os.path.expanduser(path)) for path in (model, *(data or ()))}
+    files = {key: path for key, path in (("output", output), ("engine", save_engine), ("scales", save_scales)) if path}
+    read = {os.path.realpath(os.path.expanduser(path)) for path in (model, *(data or ()), scales) if path}
     if len({os.path.realpath(path.expanduser()) for path in files.values()} - read) < len(files):
-        raise KilnError("The model, --data, --output and --save-engine must be different files.")
+        raise KilnError("The model, --data, --output, --save-engine and the scales must be different files.")
     for path in files.values():
         require_writable(path)
     named = device if dla_core is None else f"dla:{dla_core}"
     given = inputs(shapes, min_shapes, opt_shapes, max_shapes)
+    calibrates = calibration or scales or save_scales
     options: dict[str, Any] = {
         "device": named and kilnrt.Device(named, allow_gpu_fallback=allow_gpu_fallback),
         "precision": "fp16" if fp16 else precision,
         "fp32_ops": common.listed(fp32_ops),
+        "calibration": Calibration(calibration or "max", save=save_scales, load=scales) if calibrates else None,
+        "tolerance": tolerance,
         "disabled_passes": common.listed(disable_pass),
         "backends": common.listed(backends),
         "time_budget": time_budget,

@@ -36,7 +36,9 @@ Shapes = Annotated[str | None, Option("--shapes", help="Input shapes, such as x:
 MinShapes = Annotated[str | None, Option("--min-shapes", "--minShapes", help="The smallest shapes.")]
 OptShapes = Annotated[str | None, Option("--opt-shapes", "--optShapes", help="The usual shapes.")]
 MaxShapes = Annotated[str | None, Option("--max-shapes", "--maxShapes", help="The largest shapes.")]
-Precision = Annotated[str | None, Option(help="fp32, fp16 or bf16. The default is the model's own.")]
+Precision = Annotated[
+    str | None, Option(help="fp32, fp16, bf16, or with --data int8 or fp8. The default is the model's own.")
+]
 DeviceName = Annotated[str | None, Option("--device", help="gpu:0, dla:0 or cpu. The default is the current GPU.")]
 TorchOps = Annotated[list[str] | None, Option("--torch-executed-ops", help="Ops or modules that PyTorch must run.")]
 MinBlockSize = Annotated[int | None, Option(help="The fewest nodes that are worth an engine.")]

@@ -11,6 +11,7 @@ from importlib.util import find_spec
 import kilnrt
 from kilnrt.cli import common
 from kilnrt.core.errors import summary
+from kilnrt.core.extras import install_command
 from kilnrt.reports.table import printable, table
 
 
@@ -76,6 +77,4 @@ def _extras() -> Iterator[Finding]:
     detail = f"Triton is {'installed' if find_spec('triton') else 'missing'}, the C compiler is {compiler or 'missing'}"
     yield Finding("Triton kernels", ready, detail, "Install gcc, and a CUDA build of torch, which brings Triton.")
     found = bool(find_spec("transformers"))
-    yield Finding(
-        "hf: models", found, f"transformers is {'installed' if found else 'missing'}", "pip install transformers"
-    )
+    yield Finding("hf: models", found, f"transformers is {'installed' if found else 'missing'}", install_command("hf"))

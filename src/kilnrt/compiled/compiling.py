@@ -16,6 +16,7 @@ from kilnrt.backends.base import Target
 from kilnrt.backends.tensorrt.builder import require_dla_core
 from kilnrt.compiled.model import CompiledModel, on_device
 from kilnrt.compiled.saving import Contents
+from kilnrt.core.calibration import FORMATS
 from kilnrt.core.device import Device
 from kilnrt.core.errors import CaptureError, KilnError
 from kilnrt.core.events import Events
@@ -35,6 +36,7 @@ from kilnrt.planner.measured import measured_dims
 from kilnrt.planner.parsed import opaque_graph
 from kilnrt.planner.plan import build_plan, split
 from kilnrt.planner.reference import Reference
+from kilnrt.quant.quantizer import Quantizer
 from kilnrt.reports.report import Report
 from kilnrt.runtime.tensorrt_library import find_library
 
@@ -54,6 +56,7 @@ class Prepared:
     report: Report
     onnx_file: Path | None = None
     failure: CaptureError | None = None
+    quantizer: Quantizer | None = None
 
     def require_graph(self) -> Graph:
         if self.failure:
@@ -83,16 +86,17 @@ def prepare(
     model: Any, inputs: Any, kwargs: Any, device: Any, options: Options, events: Events, data: Any = None
 ) -> Prepared:
     chosen = None if device is None else usable_device(device, options)
+    quantizer = Quantizer(options, inputs, kwargs)
     if data is not None:
         with events.stage("read data"):
-            inputs = inputs_from(data, inputs, model, kwargs)
+            inputs = inputs_from(quantizer.recorded(data), inputs, model, kwargs)
     with events.stage("capture"):
         source = sources.read(model, inputs, kwargs)
         onnx_file = source.path if source.format == "onnx" and "parser" in options.backends else None
         try:
             graph, failure = capture(source), None
         except CaptureError as error:
-            if onnx_file is None:
+            if onnx_file is None or options.precision in FORMATS:
                 raise
             graph, failure = opaque_graph(source.declared_signature()), error
     chosen = chosen or (Device.current() if source.device.type == "cpu" else Device(source.device))
@@ -108,13 +112,16 @@ def prepare(
     fp32_ops.require_matches(graph, "fp32_ops")
     pinned.require_matches(graph, "torch_executed_ops")
     with events.stage("optimise"):
-        dtype = getattr(torch, PRECISIONS[precision]) if precision else None
+        dtype = getattr(torch, PRECISIONS[precision]) if precision in PRECISIONS else None
+        quantizer.before_passes(graph, source)
         optimize(graph, None if dtype == source.dtype else dtype, fp32_ops, pinned, options.disabled_passes)
     if fp32_ops.names or pinned.names or precision not in (None, own):
         onnx_file = None  # The parser takes the file as it is.
     if options.backends == ("parser",) and onnx_file is None:
         raise KilnError('"parser" takes an .onnx file as it is: without precision, fp32_ops or torch_executed_ops.')
-    return Prepared(source, graph, chosen, Report(str(record), precision or own, notes=notes), onnx_file)
+    report = Report(str(record), precision or own, notes=notes)
+    quantizer.after_passes(graph, fp32_ops, report)
+    return Prepared(source, graph, chosen, report, onnx_file, quantizer=quantizer)
 
 
 def reference_checks(prepared: Prepared, options: Options, events: Events) -> Checks:
@@ -126,6 +133,9 @@ def reference_checks(prepared: Prepared, options: Options, events: Events) -> Ch
         reference = Reference(prepared.source, graph, device.to_torch())
         direct = Target(device, replace(options, cuda_graphs=0), events)
         checks = reference.collect(lambda: build_plan(split(graph, "eager", options), direct).executor)
+    if prepared.quantizer:
+        with on_device(device):
+            prepared.quantizer.apply(graph, prepared.source, checks, direct, prepared.report)
     if prepared.failure:  # Nothing says which results are exact, or which ops would use TF32.
         checks.exact = [False] * len(checks.exact)
         checks.precision = checks.precision.replace("float32", "tf32")
@@ -143,9 +153,8 @@ def compile_prepared(prepared: Prepared, options: Options, events: Events, start
         checks = reference_checks(prepared, options, events)
         state = dict(zip((spec.name for spec in checks.signature.state), prepared.source.state.values(), strict=True))
         with on_device(device):
-            return plan_model(
-                prepared.graph, checks, state, device, options, events, prepared.report, started, prepared.onnx_file
-            )
+            settings = device, options, events, prepared.report, started
+            return plan_model(prepared.graph, checks, state, *settings, prepared.onnx_file, prepared.quantizer)
 
 
 @contextmanager
@@ -169,9 +178,13 @@ def plan_model(
     report: Report,
     started: float,
     onnx_file: Path | None = None,
+    quantizer: Quantizer | None = None,
 ) -> CompiledModel:
     report.reference = checks.reference
     plan = Planner(graph, checks, device, options, events, report, onnx_file).choose(started)
+    if quantizer:
+        with plan.executor.capturing("never"):
+            quantizer.confirm(plan.executor.run, report)
     read_again = [region for region in plan.partition.regions if region.backend != "tensorrt" or measured_dims(region)]
     graph.weights.include(node for region in read_again for node in region.body)
     release(graph.weights.memory)

@@ -138,7 +138,7 @@ _NO_PATHS: dict[str, Any] = {"timing_cache": None, "dump_dir": None}
 
 
 def _portable(options: Options) -> Options:
-    return replace(options, cache=True, tensorrt=replace(options.tensorrt, **_NO_PATHS))
+    return replace(options, cache=True, calibration=None, metric=None, tensorrt=replace(options.tensorrt, **_NO_PATHS))
 
 
 def _shards(weights: dict[str, torch.Tensor]) -> list[dict[str, torch.Tensor]]:

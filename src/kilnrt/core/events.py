@@ -9,6 +9,8 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
+from kilnrt.core.training import TrainingEvent
+
 log = logging.getLogger("kilnrt")
 
 
@@ -56,7 +58,7 @@ class PlanChosen:
     latency_ms: float | None
 
 
-Event = PhaseStarted | PhaseAdvanced | PhaseFinished | PlanDropped | PlanRepaired | PlanChosen
+Event = PhaseStarted | PhaseAdvanced | PhaseFinished | PlanDropped | PlanRepaired | PlanChosen | TrainingEvent
 Listener = Callable[[Event], object]
 
 

@@ -11,6 +11,7 @@ from typing import Any
 
 import platformdirs
 
+from kilnrt.core.calibration import FORMATS
 from kilnrt.core.errors import KilnError
 
 BACKENDS = ("fused", "tensorrt", "parser", "eager", "inductor")
@@ -56,6 +57,9 @@ class Options:
     cuda_graphs: int = DEFAULT_GRAPH_LIMIT
     cache: bool | str = True
     tensorrt: TensorRTOptions = TensorRTOptions()
+    calibration: Any = None
+    metric: Any = None
+    tolerance: float | None = None
 
     @property
     def cache_folder(self) -> Path | None:
@@ -84,10 +88,10 @@ class Options:
             given["cache"] = os.path.expanduser(given["cache"])
         if given.get("cuda_graphs") is True:
             del given["cuda_graphs"]
-        for name in given.keys() & {"time_budget", "min_block_size", "cuda_graphs"}:
+        for name in given.keys() & {"time_budget", "tolerance", "min_block_size", "cuda_graphs"}:
             if not isinstance(given[name], int | float) or not given[name] >= 0:
                 raise KilnError(f"{name} must be a number from 0 up, not {given[name]!r}.")
-            given[name] = float(given[name]) if name == "time_budget" else int(given[name])
+            given[name] = float(given[name]) if name in ("time_budget", "tolerance") else int(given[name])
         if not isinstance(given.get("tensorrt", cls.tensorrt), TensorRTOptions):
             raise KilnError(f"tensorrt= takes a kilnrt.TensorRTOptions, not {given['tensorrt']!r}.")
         return cls(**given)
@@ -96,8 +100,8 @@ class Options:
 def _precision(value: Any) -> str:
     name = str(value).strip().lower().removeprefix("torch.")
     name = _PRECISION_SPELLINGS.get(name, name)
-    if name not in PRECISIONS:
-        raise KilnError(f"precision {value!r} is not supported. Use one of {', '.join(PRECISIONS)}.")
+    if name not in (known := (*PRECISIONS, *FORMATS)):
+        raise KilnError(f"precision {value!r} is not supported. Use one of {', '.join(known)}.")
     return name
 
 

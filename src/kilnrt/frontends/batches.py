@@ -51,15 +51,24 @@ class _Seen:
         return None if self.low >= 0 and self.high <= 1 else (self.low, self.high + 1)
 
 
+def is_batches(data: Any) -> bool:
+    return isinstance(data, Iterable) and not isinstance(data, str | Mapping) and not is_array(data)
+
+
+def arguments_in(batch: Any, inputs: Any) -> Any:
+    """What the model takes of a batch, as a tuple or a dict."""
+    return _like(_arguments(batch), None if inputs is None else _arguments(inputs))
+
+
 def inputs_from(data: Any, inputs: Any, model: Any, kwargs: Mapping[str, Any] | None) -> Any:
     """`inputs` with a range for every size that varies. Given `inputs`, what else a batch holds is ignored.
 
     An example among `inputs` counts as one more batch, and an `Input` stays as it is.
     """
-    if not isinstance(data, Iterable) or isinstance(data, str | Mapping) or is_array(data):
+    if not is_batches(data):
         raise InputError(f"data= takes batches, such as a DataLoader or a list, not a {type(data).__name__}.")
     form = None if inputs is None else _arguments(inputs)
-    batches = (_like(_arguments(batch), form) for batch in itertools.islice(data, MAX_BATCHES))
+    batches = (arguments_in(batch, inputs) for batch in itertools.islice(data, MAX_BATCHES))
     if (first := next(batches, None)) is None:
         raise InputError("data= yields no batches. An iterator that has been read once is empty.")
     named: list[tuple[str, Any]] = []

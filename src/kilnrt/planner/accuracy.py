@@ -10,7 +10,9 @@ import torch
 
 from kilnrt.ir.graph import Graph
 from kilnrt.ir.nodes import allows_tf32, ancestors, dtype_name, tensors
+from kilnrt.ir.quantization import QUANTIZE
 
+QUANTIZED = "quantized"
 # For each precision: the floor and the cap of the tolerance, as relative errors.
 LIMITS = {
     "float64": (1e-9, 1e-6),
@@ -18,6 +20,7 @@ LIMITS = {
     "tf32": (3e-3, 3e-2),
     "float16": (5e-3, 5e-2),
     "bfloat16": (3e-2, 2e-1),
+    QUANTIZED: (5e-3, 2e-1),
 }
 # Between them, a program may lose this many times what the source loses at that precision.
 LOSS_FACTOR = 4
@@ -85,6 +88,8 @@ def _wide(dtype: torch.dtype) -> torch.dtype:
 def coarsest_precision(graph: Graph, source_dtype: str, on_gpu: bool) -> str:
     """The precision that bounds how closely a program and the source can agree."""
     used = {source_dtype} | {dtype_name(t.dtype) for node in graph.fx.nodes for t in tensors(node)}
+    if graph.calls(QUANTIZE):
+        return QUANTIZED
     if "float32" in used and on_gpu and allows_tf32(graph.calls()):
         used.add("tf32")
     return next((name for name in reversed(LIMITS) if name in used), "float32")

@@ -14,7 +14,7 @@ import torch
 from kilnrt.core.errors import VerificationError
 from kilnrt.core.signature import Signature, Sizes
 from kilnrt.ir.tensors import placed
-from kilnrt.planner.accuracy import LIMITS, LOSS_FACTOR, Expected
+from kilnrt.planner.accuracy import LIMITS, LOSS_FACTOR, QUANTIZED, Expected
 from kilnrt.planner.synthetic import Fill
 from kilnrt.reports.report import CheckReport
 
@@ -98,7 +98,11 @@ class Checks:
     def storable(self) -> Checks:
         """Without the user's data or the source. What the verified program lost stands in for the source's loss."""
         kept = [
-            replace(check, expected=[e.thinned() for e in check.expected], losses=partial(tuple, check.errors))
+            replace(
+                check,
+                expected=[e.thinned() for e in check.expected],
+                losses=check.losses if self.precision == QUANTIZED else partial(tuple, check.errors),
+            )
             for check in self.checks
             if check.seed is not None
         ]

@@ -17,7 +17,7 @@ from kilnrt.frontends.source import Source
 from kilnrt.ir.graph import Graph
 from kilnrt.ir.nodes import dtype_name, is_random
 from kilnrt.ir.symbolic import points
-from kilnrt.planner.accuracy import Expected, coarsest_precision, exact_results
+from kilnrt.planner.accuracy import QUANTIZED, Expected, coarsest_precision, exact_results
 from kilnrt.planner.checks import Check, Checks, same_draws
 from kilnrt.planner.synthetic import choose_fills, generate
 
@@ -133,7 +133,7 @@ class Reference:
 
     def _losses(self, inputs: Callable[[], Any], expected: list[Expected]) -> list[float]:
         """What the source loses at the program's precision, against itself in a wider type."""
-        narrow = getattr(torch, self.checks.precision.replace("tf32", "float32"))
+        narrow = getattr(torch, self.checks.precision.replace("tf32", "float32").replace(QUANTIZED, "float16"))
         wide = torch.float64 if narrow.itemsize > 2 else torch.float32
         for device in dict.fromkeys((self._device, self._source.device)):
             try:

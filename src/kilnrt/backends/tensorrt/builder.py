@@ -21,6 +21,7 @@ from kilnrt.core.options import TensorRTOptions
 from kilnrt.core.spool import Spool
 from kilnrt.ir.nodes import allows_tf32
 from kilnrt.ir.outline import outline
+from kilnrt.ir.quantization import QUANTIZE
 from kilnrt.ir.region import Region
 from kilnrt.ir.symbolic import size_range
 from kilnrt.runtime.engine import EngineLayout
@@ -38,7 +39,9 @@ def build_plan(
 ) -> tuple[Any, EngineLayout]:
     """The engine as a buffer, and how to call it. `outside` receives weights that the engine takes as inputs."""
     builder, raw = new_network(library)
-    tf32 = allows_tf32(region.graph.calls()) and not any(NO_TF32 in node.meta for node in region.nodes)
+    # A product that is split in three for FP32's sake could not be fused with its quantisation.
+    tf32 = allows_tf32(region.graph.calls()) or bool(region.graph.calls(QUANTIZE))
+    tf32 = tf32 and not any(NO_TF32 in node.meta for node in region.nodes)
     net = Network(library, raw, region.graph, options, tf32)
     net.outside, net.device = outside, device.to_torch()
     layout = replace(translate(net, region, names), dla_core=device.dla_core, outline=outline(region))
