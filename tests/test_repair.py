@@ -169,6 +169,13 @@ def test_an_op_with_several_results_moves_with_them(monkeypatch):
     assert compiled(monkeypatch, Faulty(fault), model).report.repairs[0].ops == ("aten.topk.default",)
 
 
+def test_a_fault_behind_a_result_that_every_check_leaves_empty(monkeypatch):
+    model = Function(lambda m, x: (scores := m(x))[scores > 100], m=deep(4, odd=(1,)))
+    fast = compiled(monkeypatch, Faulty(wrong_softplus), model)
+    assert fast.report.repairs[0].ops == ("aten.softplus.default",) and "No check gives" in fast.report.notes[0]
+    assert_close(fast(x := torch.randn(4, 16) * 200), model(x))
+
+
 def test_a_real_build_failure_among_100_layers(monkeypatch):
     register(monkeypatch, aten.softplus.default, unbuildable)
     fast = compiled(monkeypatch, backend := BuiltByTensorRT(), deep())

@@ -62,6 +62,12 @@ class Checks:
         specs = self.signature.inputs + self.signature.state
         return [*self.signature.result_names, *(f"the write to {specs[i].name}" for i in self.signature.writes)]
 
+    @property
+    def always_empty(self) -> list[int]:
+        """The results that no check gives an element."""
+        results = enumerate(zip(*(check.expected for check in self.checks), strict=True))
+        return [index for index, answers in results if all(0 in answer.shape for answer in answers)]
+
     def label(self, check: Check) -> str:
         kind = "the example" if check.seed is None else f"synthetic data (seed {check.seed})"
         return f"{kind} at {self.signature.sizes_text(check.sizes)}" if check.sizes else kind

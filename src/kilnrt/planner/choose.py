@@ -22,9 +22,10 @@ from kilnrt.ir.tensors import placed
 from kilnrt.planner import mixing, remedies
 from kilnrt.planner.checks import Checks, Mismatch
 from kilnrt.planner.measured import measure, measured_dims
-from kilnrt.planner.parsed import parsed_plan
+from kilnrt.planner.parsed import is_opaque, parsed_plan
 from kilnrt.planner.partition import Partition
 from kilnrt.planner.plan import Plan, build_plan, split
+from kilnrt.planner.probe import compiled_steps, verify_regions
 from kilnrt.planner.repair import Failure, Repairer
 from kilnrt.planner.timing import interleaved_ms
 from kilnrt.reports.report import CheckReport, PlanReport, Report
@@ -273,6 +274,12 @@ class Planner:
                 report.checks.append(checks.verify(check, plan.executor.run, self._device.to_torch()))
                 advance(done)
             checks.verify_again_and_again(plan.executor.run, self._device.to_torch())
+            if unseen := self._unseen_results(plan):
+                verify_regions(plan, checks, self._target)
+                report.notes.append(
+                    f"No check gives {', '.join(unseen)} an element, so each compiled part was compared with PyTorch "
+                    "instead. An example that does would check the whole model."
+                )
         row.outcome = "chosen"
         report.regions = plan.partition.region_reports()
         report.refusals = [r for r in report.refusals if r.backend not in row.name.split("+")] + plan.partition.refusals
@@ -283,6 +290,11 @@ class Planner:
         report.notes += _measured_notes(plan.partition)
         self._events.send(PlanChosen(row.name, row.latency_ms))
         return plan
+
+    def _unseen_results(self, plan: Plan) -> list[str]:
+        graph, checks = self._graph, self._checks
+        empty = checks.always_empty if compiled_steps(plan) and not is_opaque(graph) else []
+        return [checks.names[index] for index in empty if graph.depends_on_data(graph.outputs[index])]
 
     @contextmanager
     def _dropping(self, candidate: _Candidate) -> Iterator[None]:

@@ -14,11 +14,14 @@ from kilnrt.backends.pytorch import evaluate
 from kilnrt.core.signature import Sizes
 from kilnrt.ir.graph import Graph
 from kilnrt.ir.nodes import is_op, is_tensor, producer, tensors
+from kilnrt.ir.origins import where
 from kilnrt.ir.region import Region
-from kilnrt.planner.accuracy import Expected
+from kilnrt.ir.tensors import placed
+from kilnrt.planner.accuracy import LIMITS, Expected
+from kilnrt.planner.checks import Checks, Mismatch, same_draws
 from kilnrt.planner.measured import carve, leading_to
 from kilnrt.planner.partition import results_of
-from kilnrt.planner.plan import build_step, executor_for, reads
+from kilnrt.planner.plan import Plan, build_step, executor_for, reads
 from kilnrt.runtime.program import Instruction, Program, Step
 
 Values = dict[Node, Any]
@@ -97,6 +100,24 @@ class Probe:
                 with executor.capturing(policy):
                     results = executor.run(list(given.values()), self._sizes)
                 yield results
+
+
+def compiled_steps(plan: Plan) -> list[tuple[Region, Step]]:
+    pairs = zip(plan.partition.regions, plan.executor.program.instructions, strict=True)
+    return [(region, instruction.step) for region, instruction in pairs if region.backend != "eager"]
+
+
+def verify_regions(plan: Plan, checks: Checks, target: Target) -> None:
+    """For a model whose results say nothing, as a detector's do where it finds no object in the checks' noise."""
+    check, cap = checks.checks[0], LIMITS[checks.precision][1]
+    inputs = placed(check.inputs(), checks.signature, target.arrays.device)
+    probe = Probe(inputs, check.sizes, target, Target(target.device, target.options, target.events))
+    for region, step in compiled_steps(plan):
+        with same_draws(checks.draws_random):
+            error = probe.error(plan.partition.graph, region, step)
+        if error > cap:
+            place = f"on {checks.label(check)}, the part up to {where(region.nodes[-1])}"
+            raise Mismatch(f"{place} is off by {error:.1e}, where {cap:.1e} is allowed", check)
 
 
 def _distance(nodes: Sequence[Node], wanted: list[Expected], results: list[Any]) -> float:

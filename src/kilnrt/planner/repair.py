@@ -26,7 +26,7 @@ from kilnrt.planner.checks import Checks, Mismatch, same_draws
 from kilnrt.planner.narrow import fewest
 from kilnrt.planner.partition import Partition, arrange
 from kilnrt.planner.plan import Plan, RegionFailed, backends_in, build_step
-from kilnrt.planner.probe import Probe, operations, part
+from kilnrt.planner.probe import Probe, compiled_steps, operations, part
 from kilnrt.reports.report import Repair
 
 log = logging.getLogger("kilnrt.repair")
@@ -117,11 +117,7 @@ class Repairer:
                 checks.verify(check, lambda *_, probe=probe: probe.values(graph, graph.outputs), device)
             except Exception:
                 raise BuildError("PyTorch fails on the same graph too") from None
-            errors = {
-                region: self._error(probe.error, graph, region, instruction.step)
-                for region, instruction in zip(plan.partition.regions, plan.executor.program.instructions, strict=True)
-                if region.backend != "eager"
-            }
+            errors = {region: self._error(probe.error, graph, region, step) for region, step in compiled_steps(plan)}
             if errors and (worst := max(errors.values())) > floor:
                 region = max(errors, key=errors.__getitem__)
                 return _Fault(region, summary(error), probe, min(max(worst * _SHARE, floor), cap))
