@@ -1,5 +1,6 @@
 """ONNX files that are large, spread over several files, damaged, or not ONNX at all."""
 
+import base64
 import contextlib
 import pickle
 import random
@@ -13,6 +14,7 @@ from support import assert_close, compile_on
 
 import kilnrt
 from kilnrt.frontends import source
+from kilnrt.frontends.onnx import run_step
 
 WEIGHT = np.arange(12, dtype=np.float32).reshape(3, 4)
 POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 90\n"
@@ -83,6 +85,32 @@ def test_bad_external_data_is_named(tmp_path, data, entries, message):
         (tmp_path / "m.data").write_bytes(data)
     with pytest.raises(kilnrt.KilnError, match=message):
         kilnrt.compile(with_external_data(tmp_path, **entries))
+
+
+def step_with_external(where):
+    model = parse("g () => (y) { y = Constant <value = float[3,4] {0,0,0,0,0,0,0,0,0,0,0,0}> () }")
+    tensor = model.graph.node[0].attribute[0].t
+    tensor.ClearField("float_data")
+    stored_at(tensor, "m.data")
+    if where == "initializer":
+        model.graph.initializer.append(tensor)
+        model.graph.initializer[0].name = "w"
+        model.graph.node[0].CopyFrom(onnx.helper.make_node("Neg", ["w"], ["y"]))
+    elif where == "body":
+        branch = onnx.helper.make_node("If", ["c"], ["y"], then_branch=model.graph, else_branch=model.graph)
+        model.graph.node[0].CopyFrom(branch)
+    elif where == "context":
+        context = onnx.helper.make_node("EPContext", [], ["y"], domain="com.microsoft", ep_cache_context="m.data")
+        model.graph.node[0].CopyFrom(context)
+    return base64.b64encode(model.SerializeToString()).decode()
+
+
+@pytest.mark.parametrize("where", ["attribute", "initializer", "body", "context"])
+def test_a_saved_step_cannot_name_another_file(tmp_path, monkeypatch, where):
+    (tmp_path / "m.data").write_bytes(WEIGHT.tobytes())
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(kilnrt.KilnError, match="needs nothing but its inputs"):
+        run_step(step_with_external(where), [])
 
 
 def changed(change):
