@@ -10,8 +10,10 @@ from kilnrt.compiled.compiling import prepare
 from kilnrt.core.events import Events
 from kilnrt.core.options import Options
 from kilnrt.planner.plan import split
+from kilnrt.profiler.engine_layers import engine_parts
 from kilnrt.profiler.parts import Outline, rows_of
 from kilnrt.profiler.trace import Activity, own_times
+from kilnrt.runtime.outline import Op
 
 
 def test_overlapping_kernels_are_not_counted_twice():
@@ -44,3 +46,36 @@ def test_fused_kernels_know_their_origins_and_costs():
     (up,) = (row for row in rows if row.module == "encoder.layer.0.intermediate.dense")
     assert up.name == "layer_norm+linear+gelu" and "encoder.layer.0.attention.output.LayerNorm" in up.origins
     assert up.bytes == pytest.approx(2 * (tokens * width + width * inner + tokens * inner), rel=0.02)
+
+
+def layer(name, kind, nodes="", tactic="", reads="", writes=""):
+    tensors = {"Inputs": [{"Name": reads}], "Outputs": [{"Name": writes}]}
+    return {"Name": name, "LayerType": kind, "TacticName": tactic, "Metadata": nodes} | (tensors if reads else {})
+
+
+ENGINE = [
+    layer("__myl_Move_myl0_0", "kgen", reads="x", writes="moved"),
+    layer("a_myl0_1", "correlation", "<a>", reads="moved", writes="y"),
+    layer("wait_myl0_2", "wait"),
+    layer("b_myl0_3", "correlation", "<b>"),
+    layer("__myl_Add_myl0_4", "kgen", "<b> [x]\x1f<c>"),
+    layer("d_myl0_5", "gemm", "<d>", tactic="tile64"),
+    layer("e_myl0_6", "gemm", "<e>", tactic="tile64"),
+    layer("__myl_Add_myl0_7", "kgen", "<f>"),
+]
+
+
+@pytest.mark.parametrize(
+    ("kernels", "wanted"),
+    [
+        ("__myl_Move_0x1 conv conv __myl_Add_0x2 tile64_kernel tile64_kernel __myl_Add_0x3", "a a b b+c d e f"),
+        ("__myl_Move_0x1 Memset conv conv_splitK conv __myl_Add_0x2", "a a a a b b+c"),
+        ("__myl_Move_0x1 conv conv conv __myl_Add_0x2", "a ? ? ? b+c"),
+    ],
+)
+def test_an_engines_kernels_find_their_layers_or_none(kernels, wanted):
+    layers = ENGINE if "tile64" in kernels else ENGINE[:5]
+    outline = Outline("tensorrt", [Op(name, name, "compute", (), ()) for name in "abcdef"], {})
+    parts = engine_parts(layers, [Activity(name, 0, 1, name == "Memset") for name in kernels.split()], outline)
+    assert [part.name if part.ops else "?" for part in parts] == wanted.split()
+    assert [part.only_helps for part in parts[:2]] == [True, False]

@@ -118,7 +118,7 @@ def labelled_kernels(direct: Range) -> Iterator[tuple[Part, Activity]]:
         if not isinstance(step := outer.label, MarkedStep):
             continue
         if isinstance(step.step, EngineStep):
-            parts = engine_parts(step.step.layers(), [activity.name for activity in outer.activities], step.outline)
+            parts = engine_parts(step.step.layers(), outer.activities, step.outline)
             yield from zip(parts, outer.activities, strict=True)
         elif not any(inner.label for inner in outer.children):
             yield from ((step.whole, activity) for activity in outer.launched())

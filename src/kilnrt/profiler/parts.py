@@ -78,12 +78,16 @@ class Outline:
 
 @dataclass(eq=False)
 class Part:
-    """A fused kernel, a TensorRT layer or a PyTorch op. `multiplies` is false if it is known to hold no product."""
+    """A fused kernel, a TensorRT layer or a PyTorch op. `multiplies` is false if it is known to hold no product.
+
+    One that `only_helps` computes none of its ops, but moves data for them.
+    """
 
     outline: Outline
     ops: list[Op]
     layer: str = ""
     multiplies: bool = True
+    only_helps: bool = False
     kernels: list[Row] = field(default_factory=list)
     time_us: float = 0.0
 
@@ -108,11 +112,14 @@ class Part:
 
 def rows_of(parts: Sequence[Part]) -> list[Row]:
     """An op can take several parts, as a product and then its bias. Its FLOPs go to the likeliest one alone."""
-    owners = {
-        id(op): part for part in sorted(parts, key=lambda p: (p.multiplies, p.time_us)) for op in part.ops if op.flops
-    }
-    repeated = {key for key, count in Counter(id(op) for part in parts for op in part.ops).items() if count > 1}
-    return [_row(part, [op for op in part.ops if owners.get(id(op), part) is part], repeated) for part in parts]
+    working = sorted((part for part in parts if not part.only_helps), key=lambda part: (part.multiplies, part.time_us))
+    owners = {id(op): part for part in working for op in part.ops if op.flops}
+    repeated = {key for key, count in Counter(id(op) for part in working for op in part.ops).items() if count > 1}
+
+    def own(part: Part) -> list[Op]:
+        return [] if part.only_helps else [op for op in part.ops if owners.get(id(op), part) is part]
+
+    return [_row(part, own(part), repeated) for part in parts]
 
 
 def _row(part: Part, own: list[Op], repeated: set[int]) -> Row:
@@ -137,7 +144,7 @@ def _row(part: Part, own: list[Op], repeated: set[int]) -> Row:
     if part.kernels or main.kind != "view":
         row.bytes = outline.traffic(own, repeated)
     if not own:
-        row.name = f"({row.name}'s helper)"
+        row.name = f"(for {row.name})"
     return row
 
 

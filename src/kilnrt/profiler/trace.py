@@ -22,7 +22,6 @@ from kilnrt.reports.text import printable
 # Labels go into the trace as numbers, because its writer does not escape names.
 _LABEL = "kilnrt#"
 _ON_GPU = ("kernel", "gpu_memcpy", "gpu_memset")
-_LAUNCHES = ("cuda_runtime", "cuda_driver")
 
 
 @dataclass(eq=False, slots=True)
@@ -121,39 +120,38 @@ class _Trace(msgspec.Struct, rename="camel"):
     trace_events: list[_Event]
 
 
-class _Link(msgspec.Struct):
+class _Link(msgspec.Struct, rename={"op": "External id"}):
+    """`op` is the innermost op that was open at a launch, and `correlation` counts the calls to CUDA."""
+
+    op: int = -1
     correlation: int = -1
 
 
 def read(trace: bytes, labels: list[Any]) -> list[Range]:
-    """Other threads' work is left out, since no label encloses it."""
+    """Other threads' work is left out, since no label encloses it.
+
+    The trace lists no call for a graph that the driver launched, so kernels are found by their op.
+    """
     events = msgspec.json.decode(trace, type=_Trace).trace_events
     link = msgspec.json.Decoder(_Link)
     launched: dict[int, list[Activity]] = {}
-    for event in (event for event in events if event.cat in _ON_GPU):
-        activity = Activity(event.name, event.ts, event.ts + event.dur, event.cat != "kernel")
-        launched.setdefault(link.decode(event.args).correlation, []).append(activity)
+    on_gpu = [(link.decode(event.args), event) for event in events if event.cat in _ON_GPU]
+    for source, event in sorted(on_gpu, key=lambda pair: (pair[0].correlation, pair[1].ts)):
+        launched.setdefault(source.op, []).append(
+            Activity(event.name, event.ts, event.ts + event.dur, event.cat != "kernel")
+        )
 
-    def is_label(event: _Event) -> bool:
-        return event.name.startswith(_LABEL)
-
-    def moment(event: _Event) -> float:
-        """Launches are timed by another clock than ops, so their middle is the safer guide."""
-        return event.ts + event.dur / 2 if event.cat in _LAUNCHES else event.ts
-
-    thread = next(event.tid for event in events if is_label(event))
-    own = [e for e in events if e.tid == thread and (e.cat == "cpu_op" or e.cat in _LAUNCHES)]
+    ops = [event for event in events if event.cat == "cpu_op"]
+    thread = next(event.tid for event in ops if event.name.startswith(_LABEL))
     roots: list[Range] = []
     path: list[Range] = []
-    for event in sorted(own, key=lambda event: (moment(event), -event.dur)):
-        while path and path[-1].end <= moment(event):
+    for event in sorted((event for event in ops if event.tid == thread), key=lambda event: (event.ts, -event.dur)):
+        while path and path[-1].end <= event.ts:
             path.pop()
-        if event.cat in _LAUNCHES:
-            if path:
-                path[-1].activities += launched.get(link.decode(event.args).correlation, [])
-        elif path or is_label(event):
-            label = labels[int(event.name.removeprefix(_LABEL))] if is_label(event) else None
+        label = labels[int(event.name.removeprefix(_LABEL))] if event.name.startswith(_LABEL) else None
+        if path or label is not None:
             found = Range(event.name, event.ts, event.ts + event.dur, label, event.args)
+            found.activities = launched.pop(link.decode(event.args).op, []) if on_gpu else []
             (path[-1].children if path else roots).append(found)
             path.append(found)
     return roots
