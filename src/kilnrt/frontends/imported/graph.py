@@ -99,7 +99,8 @@ class Declared:
 class Runtime(Protocol):
     """The format's own runtime. It is the reference, and it runs the ops that the table lacks."""
 
-    name: str
+    @property
+    def name(self) -> str: ...
 
     def load(self) -> Callable[[list[torch.Tensor]], list[torch.Tensor]]:
         """The whole model, as a function of its inputs in their declared order."""
