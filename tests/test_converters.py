@@ -122,6 +122,10 @@ def reductions(x):
     )  # fmt: skip
 
 
+def images(x):
+    return x.float() / 255, x.permute(1, 0)[1:].flip(0).float(), (x.float() * 3 - 100).to(torch.uint8)
+
+
 def products(layer, a, b):
     return (
         a @ b, torch.bmm(a, b), a[0] @ b[0], a[0, 0] @ b, a @ b[0, :, 0], layer(a), layer(a[0, 0]), F.linear(a, a[0]),
@@ -156,7 +160,7 @@ CASES = {
     "activations": (lambda: Function(activations), floats(6, 8)),
     "logic": (lambda: Function(logic), integers(-2, 3, 6), integers(-2, 3, 6), flags(6), flags(1)),
     "exact_integers": (lambda: Function(exact_integers), hard_integers),
-    "bytes": (lambda: Function(lambda x: x.float() / 255), lambda: integers(0, 256, 6)().to(torch.uint8)),
+    "bytes": (lambda: Function(images), lambda: integers(0, 256, 6)().to(torch.uint8)),
     "layout": (lambda: Function(layout), floats(6, 8)),
     "creation": (lambda: Function(creation), floats(6)),
     "indexing": (lambda: Function(indexing, table=nn.Embedding(6, 8)), floats(6, 8), integers(0, 6, 5)),
@@ -242,4 +246,4 @@ def test_matches_pytorch(name, dtype, dynamic):
     ],
 )
 def test_what_cannot_be_exact_is_refused_with_a_reason(function, x, reason):
-    assert reason in kilnrt.explain(Function(function), (x,)).refusals[0].reason
+    assert reason in kilnrt.explain(Function(function), (x,), min_block_size=1).refusals[0].reason

@@ -77,7 +77,15 @@ def _identity(graph: Graph, node: Node, x: Node, *_: Any) -> Node:
 def _convert(graph: Graph, node: Node, x: Node, *_: Any) -> Node:
     if value(x).device != value(node).device:
         return graph.call(aten._to_copy.default, x, dtype=value(node).dtype, device=value(node).device, like=node)
-    return graph.cast(x, value(node).dtype)
+    return _cast_early(graph, x, value(node).dtype)
+
+
+def _cast_early(graph: Graph, x: Any, dtype: torch.dtype) -> Node:
+    """TensorRT can only cast bytes, so an image is widened before it is rearranged."""
+    moves = is_op(x, aten.permute.default, aten.reshape.default, aten.slice.Tensor, aten.flip.default)
+    if not moves or value(x).dtype != torch.uint8 or dtype == torch.uint8 or graph.depends_on_data(x):
+        return graph.cast(x, dtype)
+    return graph.call(x.target, _cast_early(graph, x.args[0], dtype), *x.args[1:])
 
 
 @rule(aten.view.default, aten._unsafe_view.default, aten.reshape.default, aten.view_as.default,

@@ -145,6 +145,9 @@ class Network:
             x = x.to(torch.float32)
         if dtype == torch.bool:
             return ~x.equals(0)
+        if dtype == torch.uint8:  # TensorRT makes bytes from floats alone, and does not wrap them around.
+            whole = x.to(torch.int64)
+            x = (whole - self.binary("FLOOR_DIV", whole, 256) * 256).to(torch.float32)
         return self.output(self.layer("cast", x, self.trt_dtype(dtype)), dtype)
 
     def aligned(self, *operands: Operand, dtype: torch.dtype | None = None) -> list[Value]:

@@ -41,8 +41,7 @@ def _operand_refusal(graph: Graph, node: Node) -> str | None:
         for tensor in tensors(item):
             shape = [graph.expr(size) for size in tensor.shape]
             exprs += shape
-            widens_bytes = node.target is aten._to_copy.default and item is not node
-            if tensor.dtype not in DTYPES or (tensor.dtype == torch.uint8 and not widens_bytes):
+            if tensor.dtype not in DTYPES or (tensor.dtype == torch.uint8 and not _bytes_at_the_border(node, item)):
                 return f"TensorRT does not compute in {dtype_name(tensor.dtype)}"
             if len(shape) > _MAX_RANK:
                 return f"a tensor has more than {_MAX_RANK} dimensions"
@@ -54,3 +53,9 @@ def _operand_refusal(graph: Graph, node: Node) -> str | None:
         if computable(expr, graph.signature.dims) is None:
             return f"TensorRT cannot compute the size {sizes.text(expr)} exactly"
     return None
+
+
+def _bytes_at_the_border(node: Node, holder: Node) -> bool:
+    """uint8 may only enter an engine through a cast, or leave it through one."""
+    stays_inside = holder is node and any(user.target is aten._to_copy.default for user in node.users)
+    return node.target is aten._to_copy.default and not stays_inside
