@@ -159,6 +159,12 @@ def test_a_bad_file_gets_an_error_that_names_the_cause(tmp_path, message):
         kilnrt.compile(tmp_path / "m.onnx")
 
 
+def test_a_folder_gets_the_names_of_its_models(tmp_path):
+    with_external_data(tmp_path)
+    with pytest.raises(kilnrt.KilnError, match=r"is a folder.*Give one of its files: m.onnx"):
+        kilnrt.compile(tmp_path)
+
+
 def test_a_damaged_file_raises_nothing_but_kilnrts_errors(tmp_path):
     model = parse(
         """g (float[2,3] x) => (y) <int64[2] shape={3,2}, bool c={1}> {

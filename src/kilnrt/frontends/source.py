@@ -226,6 +226,10 @@ def _module(model: Any) -> Any:
         return _front_end("paddle").read(path)
     if not os.path.exists(path):
         raise CaptureError(f"There is no file {model}. A model is {_FILES}, package.module:factory or hf:NAME.")
+    if path.is_dir():
+        found = ", ".join(sorted(file.name for file in path.glob("*.onnx")))
+        advice = f"Give one of its files: {found:.300}." if found else f"A model is {_FILES}."
+        raise CaptureError(f"{model} is a folder that holds no Paddle model. {advice}")
     if suffix == ".pt2":
         return pt2.read(path)
     if suffix == ".kiln":
