@@ -15,6 +15,8 @@ from kilnrt.ir.quantization import QUANTIZE
 _BINS, _LEVELS = 2048, 128
 # A layer is smoothed if one channel of its input reaches this many times as far as the median one.
 _OUTLIER = 4
+# Weights whose own channels differ by more have no room for it: in trained encoders, smoothing those adds error.
+_WEIGHT_OUTLIER = 8
 
 Observe = Callable[[str, Tensor], None]
 
@@ -73,7 +75,7 @@ def find_ranges(
 def _smoothing(peaks: Tensor, columns: Tensor, strength: float) -> Tensor | None:
     """Quiet channels count as the median one: scaled up, they would saturate on the first data that wakes them."""
     usual, columns = peaks.median(), columns.to(peaks)
-    if not strength or not 0 < usual * _OUTLIER < peaks.max() or not columns.median() > 0:
+    if not strength or not 0 < usual * _OUTLIER < peaks.max() or columns.max() >= columns.median() * _WEIGHT_OUTLIER:
         return None
     return (peaks / usual).clamp(min=1) ** strength / (columns / columns.median()).clamp(min=1) ** (1 - strength)
 
