@@ -1,0 +1,163 @@
+"""A compiled model that takes and returns named NumPy columns, with any number of rows."""
+
+from __future__ import annotations
+
+import os
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from kilnrt import api
+from kilnrt.compiled.model import CompiledModel
+from kilnrt.core.errors import InputError, KilnError
+from kilnrt.core.signature import TensorSpec
+from kilnrt.ir.tensors import to_numpy
+
+Columns = dict[str, np.ndarray]
+
+
+class Predictor:
+    """Give the class to Ray Data's `map_batches`, so that each worker loads the file once.
+
+    `columns` maps an input's name to its column, where they differ. Other columns are passed through.
+    `rows` is the least and the most rows that one call of the model takes, or `None` if it cannot be given more or
+    fewer without a change to each row's answer.
+    """
+
+    def __init__(
+        self, path: str | os.PathLike[str], *, device: Any = None, columns: Mapping[str, str] | None = None
+    ) -> None:
+        self.model = api.load(path, device=device, progress=False)
+        signature, columns = self.model.signature, columns or {}
+        if signature.state:
+            raise KilnError(
+                f"The model writes to {signature.state[0].name!r}, so one request would change the next one's answer. "
+                "Pass that tensor in and return it."
+            )
+        names = [spec.name for spec in signature.inputs]
+        if unknown := sorted(columns.keys() - names):
+            raise InputError(f"columns= names {unknown[0]!r}, but the model's inputs are {', '.join(names)}.")
+        self._columns = [columns.get(name, name) for name in names]
+        self.rows = _row_range(self.model)
+
+    def __call__(self, batch: Mapping[str, Any]) -> dict[str, Any]:
+        inputs = self._inputs(batch)
+        passed = {name: batch[name] for name in batch if name not in self._columns}
+        if taken := sorted(passed.keys() & self.model.signature.result_names):
+            raise InputError(f"The column {taken[0]!r} has the name of a result. Rename it.")
+        return passed | self._predict(inputs)
+
+    def answer(self, requests: Sequence[Any]) -> list[Columns | KilnError]:
+        """The results of each request, or its own error. Requests whose rows have the same shapes share calls."""
+        answers: dict[int, Columns | KilnError] = {}
+        groups: dict[Any, dict[int, list[torch.Tensor]]] = defaultdict(dict)
+        for index, request in enumerate(requests):
+            try:
+                inputs = self._inputs(request)
+                groups[tuple(tensor.shape[1:] for tensor in inputs) if self.rows else index][index] = inputs
+            except KilnError as error:
+                answers[index] = error
+        for group in groups.values():
+            answers |= zip(group, self._answer_together(list(group.values())), strict=True)
+        return [answers[index] for index in range(len(requests))]
+
+    def _answer_together(self, group: list[list[torch.Tensor]]) -> list[Columns | KilnError]:
+        try:
+            if len(group) == 1:
+                return [self._predict(group[0])]
+            results = self._predict(list(map(torch.cat, zip(*group, strict=True))))
+        except Exception as error:
+            if len(group) > 1:  # One request's data must not fail the others.
+                return [self._answer_together([inputs])[0] for inputs in group]
+            return [error if isinstance(error, KilnError) else KilnError(f"The model failed: {error}")]
+        ends = np.cumsum([len(inputs[0]) for inputs in group])[:-1]
+        parts = zip(*(np.split(column, ends) for column in results.values()), strict=True)
+        return [dict(zip(results, part, strict=True)) for part in parts]
+
+    def _inputs(self, batch: Any) -> list[torch.Tensor]:
+        if not isinstance(batch, Mapping):
+            raise InputError(f"A batch maps the names {', '.join(self._columns)} to arrays, not {batch!r:.80}.")
+        if missing := [column for column in self._columns if column not in batch]:
+            raise InputError(f"There is no column {missing[0]!r} among {list(batch)!r:.200}.")
+        specs = self.model.signature.inputs
+        inputs = [_tensor(batch[column], column, spec) for column, spec in zip(self._columns, specs, strict=True)]
+        if self.rows and (len({tensor.shape[:1] for tensor in inputs}) > 1 or not inputs[0].ndim):
+            shapes = ", ".join(f"{c!r} is {list(t.shape)}" for c, t in zip(self._columns, inputs, strict=True))
+            raise InputError(f"The columns must have the same number of rows, but {shapes}.")
+        return inputs
+
+    def _predict(self, inputs: list[torch.Tensor]) -> Columns:
+        names = self.model.signature.result_names
+        if self.rows is None:
+            return dict(zip(names, _run(self.model, inputs), strict=True))
+        (least, most), parts = self.rows, []
+        for chunk in zip(*(tensor.split(most) for tensor in inputs), strict=True):
+            count = len(chunk[0])
+            parts.append([result[:count] for result in _run(self.model, [_padded(t, least) for t in chunk])])
+        return dict(zip(names, map(np.concatenate, zip(*parts, strict=True)), strict=True))
+
+
+def _run(model: CompiledModel, inputs: list[torch.Tensor]) -> list[np.ndarray]:
+    return [to_numpy(r) if isinstance(r, torch.Tensor) else np.asarray(r) for r in model.call_flat(inputs)]
+
+
+def _padded(tensor: torch.Tensor, rows: int) -> torch.Tensor:
+    """Repeats a real row, which is valid data where zeros might not be."""
+    if len(tensor) >= rows:
+        return tensor
+    row = tensor[-1] if len(tensor) else tensor.new_zeros(tensor.shape[1:])
+    return torch.cat((tensor, row.expand(rows - len(tensor), *row.shape)))
+
+
+def _tensor(column: Any, name: str, spec: TensorSpec) -> torch.Tensor:
+    """JSON and tables hold 64-bit numbers. Floats may round to the input's type, and other values must fit it."""
+    try:
+        array = np.asarray(column)
+        array = np.asarray(array.tolist()) if array.dtype == object else array
+        given = torch.from_numpy(array.astype(array.dtype.newbyteorder("="), order="C"))
+    except (TypeError, ValueError):
+        raise InputError(f"The column {name!r} must hold numbers, in rows of one shape.") from None
+    tensor = given.to(getattr(torch, spec.dtype))
+    rounds = tensor.is_complex() or (tensor.is_floating_point() and not given.is_complex())
+    if given.dtype != tensor.dtype and not rounds and not np.array_equal(to_numpy(tensor), array):
+        raise InputError(f"The column {name!r} holds values that {spec.dtype} cannot.")
+    return tensor
+
+
+def _row_range(model: CompiledModel) -> tuple[int, int] | None:
+    signature = model.signature
+    leading = {spec.shape[:1] for spec in signature.inputs}
+    if len(leading) != 1 or leading == {()} or signature.reads_values:
+        return None
+    ((size,),) = leading
+    if isinstance(size, int):
+        return (size, size) if size and _treats_rows_apart(model, [signature.corner("opt")]) else None
+    if any(size in spec.shape[1:] for spec in signature.inputs):
+        return None
+    dim, usual = next(dim for dim in signature.dims if dim.name == size), signature.named(signature.corner("opt"))
+    counts = range(max(dim.min, 1), dim.max + 1)
+    every = (tuple((usual | {size: count}).values()) for count in counts) if signature.conditions else ()
+    if any(signature.broken_condition(sizes) is not None for sizes in every):
+        return None
+    tried = [tuple((usual | {size: count}).values()) for count in (max(dim.opt, counts[0] + 1, 2), counts[0])]
+    return (counts[0], dim.max) if len(counts) > 1 and _treats_rows_apart(model, tried) else None
+
+
+def _treats_rows_apart(model: CompiledModel, tried: list[tuple[int, ...]]) -> bool:
+    """Whether a row gets the same answer in other company, at another place, and in a batch of another size."""
+    inputs = model.synthetic_inputs(tried[0])
+    count, fewer = len(inputs[0]), model.signature.shape_at(model.signature.inputs[0], tried[-1])[0]
+    whole = _run(model, [tensor.clone() for tensor in inputs])
+    if any(result.shape[:1] != (count,) for result in whole):
+        return False
+    # Another size may run other kernels, and the last row is the one that a running sum changes most.
+    for picked, tolerance in (([count - 1] * count, 1e-3), (list(range(count))[::-1][:fewer], 3e-2)):
+        for found, result in zip(_run(model, [tensor[picked] for tensor in inputs]), whole, strict=True):
+            wanted = result[picked]
+            scale = np.abs(wanted[np.isfinite(wanted)]).max(initial=0) if wanted.dtype.kind in "fc" else 0
+            if found.shape != wanted.shape or not np.allclose(found, wanted, 0, tolerance * scale, equal_nan=True):
+                return False
+    return True
