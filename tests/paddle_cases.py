@@ -389,7 +389,12 @@ def collected(x):
 
     _, items = while_loop(lambda i, _: i < 3, step, [paddle.zeros([1], "int64"), items])
     joined = paddle.tensor.manipulation.tensor_array_to_tensor(items, 1)[0]
-    return [joined, paddle.tensor.array_read(items, paddle.ones([1], "int64")), paddle.tensor.array_length(items)]
+    return [
+        joined,
+        paddle.tensor.array_read(items, paddle.ones([1], "int64")),
+        paddle.tensor.array_length(items),
+        items[2],
+    ]
 
 
 def overwritten(x):

@@ -1,10 +1,15 @@
 """Whole Paddle models: live layers, the model zoo, and ops from outside the table."""
 
+import re
+from pathlib import Path
+
+import msgspec
 import numpy as np
 import pytest
 import torch
 from paddle_cases import IMAGE, C, X, normal, weight
-from paddle_support import assert_same, paddle, raw, save, without_paddle
+from paddle_legacy_cases import GPU_ONLY
+from paddle_support import assert_same, evaluated, paddle, raw, save, without_paddle
 from test_passes import ops
 
 import kilnrt
@@ -13,6 +18,8 @@ from kilnrt.core.events import Events
 from kilnrt.core.options import Options
 from kilnrt.frontends import paddle as front_end
 from kilnrt.frontends import source as sources
+from kilnrt.frontends.paddle import schema
+from kilnrt.frontends.paddle.scope import Step
 from kilnrt.ir.origins import origins
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
@@ -176,29 +183,56 @@ def test_without_paddle_one_error_lists_them_and_a_function_adds_one(tmp_path, m
     assert_same(kilnrt.compile(without_paddle(tmp_path / "model"), device="cpu")(X), wanted)
 
 
-def test_paddle_never_runs_an_op_that_reaches_files(tmp_path):
-    def function(x):
-        y = paddle.scale(x, 2.0)
-        block = paddle.static.default_main_program().current_block()
-        block.append_op(type="save", inputs={"X": y}, attrs={"file_path": str(tmp_path / "written")})
-        return y
+UNSAFE = "save save_combine load load_combine read_file py_func pylayer run_program print send_v2 c_broadcast ap_facade"
 
-    def saved_whole(prefix):
-        with pytest.MonkeyPatch.context() as patch:
-            whole = paddle.static.save_inference_model
-            patch.setattr(
-                paddle.static, "save_inference_model", lambda *a, **k: whole(*a, **k, skip_prune_program=True)
-            )
-            save(prefix, function, [X], legacy=True, run=False)
 
-    saved_whole(tmp_path / "model")
-    fast = kilnrt.compile(tmp_path / "model", device="cpu")
+def with_a_legacy_save(tmp_path, name="save"):
+    """A program that would write a file, in an op that no result needs."""
+    save(tmp_path / "model", lambda x: paddle.scale(x, 2.0), [X], legacy=True, run=False)
+    message = schema.parse("Program", (path := tmp_path / "model.pdmodel").read_bytes())
+    target = {"name": "file_path", "kind": 2, "string": str(tmp_path / "written")}
+    message.blocks[0].ops.add(type=name, inputs=[{"name": "X", "variables": ["x0"]}], attributes=[target])
+    path.write_bytes(message.SerializeToString())
+    return path
+
+
+def test_paddle_never_gets_a_program_that_writes_a_file(tmp_path):
+    fast = kilnrt.compile(with_a_legacy_save(tmp_path), device="cpu")
+    assert_same(fast(X), X * 2)
     assert "'save' can reach beyond the model" in fast.report.reference and not (tmp_path / "written").exists()
-    model = front_end.read(tmp_path / "model")
-    step = model.runtime.describe(next(node for node in model.main.nodes if node.op == "save"), [])
-    with pytest.raises(kilnrt.KilnError, match="never run"):
-        front_end.run_step(step, [torch.from_numpy(X)])
-    assert not (tmp_path / "written").exists()
+
+
+@pytest.mark.parametrize("name", UNSAFE.split())
+def test_a_saved_step_cannot_name_an_unsafe_op(name, tmp_path):
+    model = front_end.read(with_a_legacy_save(tmp_path, name))
+    step = Step(model.path.read_bytes(), [None])
+    with pytest.raises(kilnrt.KilnError, match=f"'{name}' can reach beyond the model"):
+        front_end.run_step(msgspec.json.encode(step).decode(), [torch.from_numpy(X)])
+
+
+@pytest.mark.parametrize("name", ["1.py_func", "pd_op.save_combine", "1.read_file", "cinn_runtime.jit_kernel"])
+def test_a_model_that_needs_an_unsafe_op_is_refused(name, tmp_path):
+    save(tmp_path / "model", paddle.digamma, [X], run=False)
+    (path := tmp_path / "model.json").write_text(path.read_text().replace("1.digamma", name))
+    with pytest.raises(kilnrt.KilnError, match="can reach beyond the model, so it is never run"):
+        kilnrt.compile(path, device="cpu")
+
+
+def test_an_op_that_only_a_gpu_has_is_checked_against_the_table(tmp_path):
+    case = GPU_ONLY["fused conv"]
+    save(tmp_path / "model", case.function, case.inputs, legacy=True, run=False)
+    assert "Paddle 3.3.1 cannot serve" in kilnrt.compile(tmp_path / "model", device="cpu").report.reference
+
+
+def test_a_program_from_before_scalars_keeps_its_vectors(tmp_path):
+    save(tmp_path / "model", lambda x: [paddle.stack([x[0], x[1]]), x[2]], [normal(3)], legacy=True, run=False)
+    message = schema.parse("Program", (path := tmp_path / "model.pdmodel").read_bytes())
+    for variable in message.blocks[0].variables:
+        if variable.type.kind == schema.DENSE_TENSOR and not variable.type.dense.tensor.shape:
+            variable.type.dense.tensor.shape.append(1)
+    path.write_bytes(message.SerializeToString())
+    x = np.array([5, 6, 7], "float32")
+    assert_same(evaluated(without_paddle(path), [x]), [x[:2, None], x[2:]])
 
 
 def test_a_model_that_writes_to_a_parameter_is_refused(tmp_path):
@@ -217,3 +251,19 @@ def test_a_quantised_pir_model_is_not_checked_against_paddles_faulty_kernel(tmp_
     fast = kilnrt.compile(tmp_path / "model", device="cpu")
     assert_same(fast(*inputs), inputs[0] * 4 / 127)
     assert "dequantize_linear quantises instead" in fast.report.reference
+
+
+def test_the_code_on_the_page_runs(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(front_end.OPS, "ops", dict(front_end.OPS.ops))
+    page, names = (Path(__file__).parents[1] / "docs/paddle.md").read_text(), {}
+    exec("\n".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL)), names)
+    assert names["scores"].shape == [3, 10]
+
+
+def test_the_converters_settings_by_paddles_names():
+    layer = in_eval(nn.Sequential(nn.Conv2D(4, 4, 3), nn.BatchNorm2D(4), nn.Hardswish(), nn.Linear(6, 2)))
+    settings = {"min_block_size": 1, "disabled_passes": ["fold_batch_norms"]}
+    for name in ("BatchNorm2D", "batch_norm", "pd_op.batch_norm"):
+        report = kilnrt.explain(layer, [IMAGE], torch_executed_ops=[name], **settings)
+        assert [region.backend for region in report.regions] == ["tensorrt", "eager", "tensorrt"]

@@ -144,6 +144,8 @@ class _Reader:
 
     def _translated(self, node: Node, op: _Op, form: Form, scope: Scope) -> None:
         node.op = form.op
+        if op.type == "slice" and self._is_array(op.one("Input")):
+            node.op = "slice_array" if any(map(self._is_array, op.outputs.get("Out", []))) else "slice_array_dense"
         node.inputs = [self._operand(op, slots, node, scope) for slots in form.inputs.split()]
         if op.type in BROADCASTING and op.whole_number("axis", -1) != -1:
             x, y = node.inputs
@@ -157,7 +159,7 @@ class _Reader:
         except (ValueError, TypeError, AttributeError):
             raise Malformed(f"its op {op.type!r} has attributes of the wrong kind") from None
         # Legacy ops carry many settings for other devices and for training. The function says which ones count.
-        for position, name in enumerate(_parameters(OPS.ops[form.op].function)):
+        for position, name in enumerate(_parameters(OPS.ops[node.op].function)):
             value = attributes.get(name)
             if value is None or (position < len(node.inputs) and node.inputs[position]):
                 continue
@@ -177,12 +179,15 @@ class _Reader:
                 scope.nodes.append(
                     Node("builtin.split", node.outputs[-1:], parts, {}, scope.fresh("split"), node.module)
                 )
-            elif variables and form.op in _GAVE_VECTORS and self._is_one_element_vector(variables[0]):
+            elif variables and node.op in _GAVE_VECTORS and self._is_one_element_vector(variables[0]):
                 node.outputs.append(scope.fresh(op.type))
                 vector = scope.write(variables[0])
                 scope.nodes.append(Node("at_least_1d", node.outputs[-1:], [vector], {}, vector, node.module))
             else:
                 node.outputs.append(scope.write(variables[0]) if variables else None)
+
+    def _is_array(self, name: str) -> bool:
+        return name in self._variables and self._variables[name].type.kind == schema.TENSOR_ARRAY
 
     def _is_one_element_vector(self, name: str) -> bool:
         return name in self._variables and list(self._variables[name].type.dense.tensor.shape) == [1]

@@ -60,8 +60,13 @@ def array_write(array: Any, x: Any, i: int) -> list[Any]:
 
 
 @op("array_read", "slice_array_dense")
-def array_read(array: Any, i: int) -> Any:
-    return array[_fixed(i)]
+def array_read(array: Any, starts: int, ends: Any = None) -> Any:
+    return array[_fixed(starts)]
+
+
+@op("slice_array")
+def slice_array(array: Any, starts: int, ends: int) -> list[Any]:
+    return array[_fixed(starts) : _fixed(ends)]
 
 
 @op("array_length")

@@ -194,7 +194,7 @@ def generate_proposals(
         raise Unsupported("a threshold that adapts or is zero")
     images, border = scores.shape[0], float(pixel_offset)
     scores, anchors = scores.permute(0, 2, 3, 1).flatten(1), anchors.reshape(-1, 4)
-    deltas = bbox_deltas.permute(0, 2, 3, 1).reshape(images, -1, 4) * variances.reshape(-1, 4)
+    deltas = bbox_deltas.permute(0, 2, 3, 1).reshape(*scores.shape, 4) * variances.reshape(-1, 4)
     scores, best = scores.topk(torch.sym_min(pre_nms_top_n, scores.shape[1]) if pre_nms_top_n > 0 else scores.shape[1])
     deltas = deltas.gather(1, best[..., None].expand(-1, -1, 4))
     deltas = torch.cat([deltas[..., :2], deltas[..., 2:].clamp(max=math.log(1000 / 16))], -1)
