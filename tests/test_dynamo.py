@@ -94,6 +94,15 @@ def test_a_graph_with_indices_runs_only_sizes_that_the_user_vouched_for(declared
     assert (dim.min, dim.max, len(watch.programs)) == ((3, 12, 1) if declared else (4, 9, 2))
 
 
+def test_a_bad_first_call_does_not_cost_the_graph_its_program(watch):
+    model = Function(lambda table, ids: table(ids), table=nn.Embedding(12, 4))
+    fast = compiled(model)
+    with pytest.raises(IndexError):
+        fast(torch.tensor([12]))
+    assert_close(fast(torch.tensor([11])), model(torch.tensor([11])))
+    assert watch.answers == 1
+
+
 CHANGES = {
     "state dict": lambda model: model.load_state_dict(mlp().state_dict()),
     "one element through data": lambda model: model[2].bias.data[3:4].add_(1),

@@ -42,18 +42,28 @@ class Runner:
         self._seen: dict[str, tuple[int, int]] = {}
         self._builds = self._misses = 0
         self._lock = threading.Lock()
-        self._refused = False
+        self._refused, self._is_strict = False, keywords.get("require_full_compilation")
         try:
             self._segment = Segment(module, examples)
             self._fingerprint = Fingerprint([] if frozen else [examples[i] for i in self._segment.weights])
         except KilnError as error:
+            if self._is_strict:
+                raise
             self._refuse(error)
 
     def run(self, *args: Any) -> Any:
-        if not self._refused and self._segment.results.computed:
+        if self._refused or not self._segment.results.computed:
+            return self._module(*args)
+        try:
             with self._lock, torch.no_grad(), torch.autocast(self._segment.device.type, enabled=False):
                 if (computed := self._compiled_run(args)) is not None:
                     return self._segment.results.build(args, computed)
+        except KilnError as error:
+            if self._is_strict:
+                raise
+            results = self._module(*args)  # If this fails too, the call is at fault and the graph is not.
+            self._refuse(error)
+            return results
         return self._module(*args)
 
     def _compiled_run(self, args: Sequence[Any]) -> tuple[Any, ...] | None:
@@ -69,11 +79,7 @@ class Runner:
             self._seen[name] = min(low, size), max(high, size)
         if not self._is_time_to_build():
             return None
-        try:
-            program, covers_earlier = self._build(args)
-        except KilnError as error:
-            self._refuse(error)
-            return None
+        program, covers_earlier = self._build(args)
         instance.programs[numbers] = [program] if covers_earlier else [*instance.programs.get(numbers, ()), program]
         with suppress(InputError):  # A written input shares memory with another.
             return program(*inputs)
@@ -114,7 +120,5 @@ class Runner:
         return program
 
     def _refuse(self, error: KilnError) -> None:
-        if self._keywords.get("require_full_compilation"):
-            raise error
         self._refused = True
         warnings.warn(f"kilnrt leaves a graph of torch.compile to PyTorch. {error}", stacklevel=2)
