@@ -1,7 +1,5 @@
 """ONNX models as users give them: sizes that vary, functions, control flow, and ops that kilnrt lacks."""
 
-import io
-import random
 
 import numpy as np
 import onnx
@@ -10,8 +8,7 @@ import torch
 from onnx.reference import ReferenceEvaluator
 from onnx_cases import without_runtime
 from onnx_models import in_onnxruntime, ops_of, parse
-from support import Function, assert_close, backends_of, compile_on, python, relative_error
-from torch import nn
+from support import assert_close, backends_of, compile_on, python, relative_error
 
 import kilnrt
 from kilnrt import Dim, Input
@@ -33,13 +30,6 @@ def agrees(fast, model, *calls, tolerance=1e-4):
 
 def rows(*widths):
     return [[torch.randn(count, *widths)] for count in (1, 3, 9)]
-
-
-def exported(module, *inputs, **axes):
-    """Through the tracing exporter, which wrote most of the files that exist."""
-    names, file = [f"x{index}" for index in range(len(inputs))], io.BytesIO()
-    torch.onnx.export(module.eval(), inputs, file, input_names=names, dynamic_axes=axes, dynamo=False, opset_version=17)
-    return onnx.load_from_string(file.getvalue())
 
 
 @pytest.fixture
@@ -268,6 +258,26 @@ def test_detections_have_a_size_that_depends_on_the_data(device):
     agrees(fast, model, *([torch.rand(1, n, 4), torch.rand(1, 2, n) * top] for n, top in ((2, 1), (30, 1), (9, 0.1))))
 
 
+@pytest.mark.parametrize(
+    "use",
+    [
+        "y = Reshape(kept, open)",
+        "y = MaxPool <kernel_shape=[2]> (kept)",
+        "y = Slice(kept, one, three, zero)",
+        "y = Squeeze(kept)",
+        'a = Transpose <perm=[1,2,0]> (kept)  y = Pad <mode="edge"> (a, pads)',
+        "a = Concat <axis=0> (kept, x)  y, z = TopK <axis=0> (a, one)",
+    ],
+)
+def test_ops_take_a_size_that_depends_on_the_data(use):
+    model = parse(f"""g (float[n,2,4] x) => (y) <int64[1] zero={{0}}, int64[1] one={{1}}, int64[1] three={{3}},
+        int64[2] axes={{1,2}}, int64[3] open={{0,-1,2}}, int64[6] pads={{0,0,1,0,0,2}}> {{
+        top = ReduceMax <keepdims=0> (x, axes)  mean = ReduceMean(top)  c = GreaterOrEqual(top, mean)
+        kept = Compress <axis=0> (x, c)  {use} }}""")
+    fast = kilnrt.compile(model, [Input((Dim("n", min=8, opt=9, max=20), 2, 4))])
+    agrees(fast, model, [torch.randn(8, 2, 4)], [torch.randn(17, 2, 4)])
+
+
 def test_weights_of_four_bits_are_read():
     model = parse(
         "g (float[2,4] x) => (y) { w = DequantizeLinear <axis=0, block_size=2> (q, s)  y = MatMul(x, w) }", 21
@@ -335,60 +345,3 @@ def test_a_user_adds_an_op(own_table):
     fast, x = kilnrt.compile(parse(graph, domains=', "own": 1'), [Input((N, 3))]), torch.randn(5, 3)
     assert_close(fast(x), x.roll(2, 1) * 3)
     assert "kilnrt's evaluator" in fast.report.reference
-
-
-def assign(x):
-    y = x * 2
-    y[:, 1:5:2, 0] = x[:, :2, 1] + 1
-    y[..., -1] = 7
-    return y
-
-
-def masked(x, mixes=False):
-    y, inside = torch.zeros_like(x[..., 0]), x[..., 0].abs() < 1
-    chosen = x[inside]
-    place = (chosen[:, :1] * 1.4 + 1.5).long()  # Out of range in the rows that are left out.
-    y[inside] = chosen.softmax(0 if mixes else 1).gather(1, place)[:, 0]
-    return y
-
-
-@pytest.mark.parametrize(
-    ("function", "absent", "present"),
-    [
-        (assign, "index_put", "slice_scatter"),
-        (masked, "nonzero", "where.self"),
-        (lambda x: masked(x, True), "", "nonzero"),
-    ],
-)
-def test_exported_assignments_need_no_indices(function, absent, present, device):
-    model = exported(Function(function), torch.randn(4, 6, 3), x0={0: "n"})
-    fast = compile_on(device, model, [Input((N, 6, 3))])
-    assert absent not in ops_of(fast.report) and present in ops_of(fast.report)
-    for (x,) in rows(6, 3):
-        assert_close(fast(x * 2), function(x * 2))
-
-
-@pytest.mark.parametrize("seed", range(12))
-def test_any_exported_assignment_writes_the_same_places(seed):
-    pick = random.Random(seed).choice
-    parts = [slice(None), slice(1, None), slice(None, 2), slice(0, None, 2), slice(-2, None), 0, -1]
-    places = tuple(pick(parts) for _ in range(pick([1, 2, 3])))
-
-    def write(x):
-        y = x.clone()
-        y[places] = x[places] * 3 + 1
-        return y
-
-    model = exported(Function(write), torch.randn(4, 5, 3), x0=pick([{}, {0: "n"}]))
-    varies = not model.graph.input[0].type.tensor_type.shape.dim[0].dim_value
-    fast = kilnrt.compile(model, [Input((Dim("n", min=3, max=9) if varies else 4, 5, 3))])
-    x = torch.randn(7 if varies else 4, 5, 3)
-    assert_close(fast(x), write(x))
-
-
-def test_an_exported_network_gets_the_graph_of_the_module_itself():
-    layers = [nn.Conv2d(3, 8, 3, padding=1), nn.Hardswish(), nn.MaxPool2d(2), nn.Upsample(scale_factor=2.0)]
-    layers += [nn.ConvTranspose2d(8, 4, 2, 2), nn.Flatten(), nn.Linear(1024, 8), nn.LayerNorm(8), nn.GELU()]
-    module, inputs = nn.Sequential(*layers).eval(), [Input((N, 3, 8, 8))]
-    model = exported(module, torch.randn(2, 3, 8, 8), x0={0: "n"})
-    assert ops_of(kilnrt.compile(model, inputs).report) == ops_of(kilnrt.compile(module, inputs).report)

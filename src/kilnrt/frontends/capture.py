@@ -185,6 +185,8 @@ def _copy_nodes(module: Any, graph: fx.Graph, copies: dict[fx.Node, fx.Node]) ->
     for node in module.graph.nodes:
         if node.op == "output":
             return fx.map_arg(node.args[0], copies.__getitem__)
+        if _has_failed(node):
+            continue
         if node.op != "placeholder" and node not in copies:
             copies[node] = copy = graph.node_copy(node, copies.__getitem__)
             copy.meta = {"val": value(node), "origins": read_origins(op_name(node), node.meta, "model")}
@@ -193,6 +195,12 @@ def _copy_nodes(module: Any, graph: fx.Graph, copies: dict[fx.Node, fx.Node]) ->
             taken = {p: body.placeholder(p.name) for p in inner.graph.find_nodes(op="placeholder")}
             body.output(_copy_nodes(inner, body, taken))
             copy.meta.update(body=body, val=inner)
+
+
+def _has_failed(node: fx.Node) -> bool:
+    """An op that raised stays in the trace, even if the model then took another way."""
+    is_unfinished = isinstance(node.target, torch_private.OpOverload) and not node.users and "val" not in node.meta
+    return is_unfinished and bool(torch_private.schema(node.target).returns)  # type: ignore[arg-type]
 
 
 def _symbols(traced: dict[str, Any], mode: Any, signature: Signature) -> tuple[dict[Any, str], tuple[Any, ...]]:
