@@ -113,7 +113,7 @@ class Runner:
     def _compile(self, args: Sequence[Any], ranges: Ranges) -> CompiledModel:
         segment = self._segment
         with torch.inference_mode(False), torch.no_grad():
-            keywords = {"device": segment.device} | self._keywords
+            keywords: dict[str, Any] = {"device": segment.device, **self._keywords}
             program = api.compile(Bound(segment, args), segment.described(args, ranges), **keywords)
         if program.state:
             raise CaptureError("It writes to the model's tensors in a way that Dynamo does not record.")

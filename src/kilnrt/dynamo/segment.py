@@ -131,7 +131,7 @@ def _refuse_unsuitable(nodes: Sequence[fx.Node], examples: Sequence[Any]) -> Non
 
 def _restore_order(placeholder: fx.Node, example: torch.Tensor) -> None:
     """Inputs are captured as contiguous, but a `view` may need the permuted layout that the graph was given."""
-    order = sorted(range(example.ndim), key=lambda axis: -example.stride(axis))
+    order = sorted(range(example.ndim), key=lambda axis: -example.stride()[axis])
     if example.is_contiguous() or _is_written(placeholder) or not placeholder.users:
         return
     graph, users = placeholder.graph, list(placeholder.users)
