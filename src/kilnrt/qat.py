@@ -23,8 +23,8 @@ from kilnrt.reports.training_bars import TrainingBars
 
 __all__ = ["TrainingBars", "fit", "prepare"]
 
-# A gain is a logarithm, so this moves a scale by up to 0.1% a step, whatever its size.
-_SCALE_RATE = 1e-3
+# A gain is a logarithm, so this moves a scale by up to 1% a step, whatever its size.
+_SCALE_RATE = 1e-2
 
 
 def _without_labels(model: nn.Module, batch: Any) -> Any:
@@ -90,6 +90,7 @@ def fit(
     optimizer: torch.optim.Optimizer | float = 1e-4,
     patience: int | None = None,
     checkpoint: str | os.PathLike[str] | None = None,
+    sharded: bool | None = None,
     on_event: Listeners = None,
     progress: bool | TrainingBars | None = None,
 ) -> list[dict[str, float]]:
@@ -97,8 +98,9 @@ def fit(
 
     `loss` and `metric` take the outputs and the batch, and a higher metric is better. `distillation` is the share of
     the loss that goes to matching `teacher`. `optimizer` may be a learning rate for Adam. An existing `checkpoint`
-    is resumed.
+    is resumed. Under torchrun, `sharded` says that each process was given its own share of the data.
     """
+    model = model.module if isinstance(model, nn.parallel.DistributedDataParallel) else model
     _require(model, data=data, validation=() if validation is None else validation)
     for name, number in (("epochs", epochs), ("patience", 1 if patience is None else patience)):
         if type(number) is not int or number < 1:
@@ -121,7 +123,7 @@ def fit(
         return distance if distillation == 1 else distance * distillation + loss(outputs, batch) * (1 - distillation)
 
     optimizer = optimizer if isinstance(optimizer, torch.optim.Optimizer) else _adam(model, optimizer)
-    trainer = Trainer(model, optimizer, forward, objective, metric, _listening(on_event, progress))
+    trainer = Trainer(model, optimizer, forward, objective, metric, _listening(on_event, progress), sharded)
     return trainer.fit(data, validation, epochs, patience, checkpoint)
 
 

@@ -46,7 +46,7 @@ class Batches:
         fitting, misfits = {}, []
         for number in range(len(self._recording)):
             try:
-                fitting[number] = samples_in(self._batch(number).tensors)
+                fitting[number] = samples_in(self._batch(number).tensors) or 1
             except InputError as error:
                 misfits.append(str(error))
         if misfits and not fitting:

@@ -5,7 +5,8 @@ from __future__ import annotations
 import math
 import os
 import time
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -45,10 +46,11 @@ class Trainer:
     objective: Measure
     metric: Measure | None
     events: Events
+    sharded: bool | None
 
     def __post_init__(self) -> None:
         self._device = device_of(self.model)
-        self._processes = Processes(self._device)
+        self._processes = Processes(self._device, self.sharded)
 
     def fit(
         self,
@@ -63,16 +65,16 @@ class Trainer:
         self.events.send(sent.TrainingStarted(epochs, min(len(progress.history), epochs)))
         try:
             if validation is not None and not progress.history:
-                self._test(validation, progress, 0)  # Training has to beat the calibration.
+                with self._seeded(progress.seed):
+                    self._test(validation, progress, 0)  # Training has to beat the calibration.
             for epoch in range(len(progress.history) + 1, epochs + 1):
                 if patience is not None and epoch - progress.best_epoch > patience:
                     best = f"epoch {progress.best_epoch}" if progress.best_epoch else "the start"
                     self.events.send(sent.TrainingStopped(f"validation has not improved since {best}"))
                     break
-                # Each epoch has a seed of its own, so that a resumed run shuffles as an unbroken one does.
-                with torch.random.fork_rng([self._device] if self._device.type == "cuda" else []):
-                    torch.manual_seed(progress.seed + epoch)
+                with self._seeded(progress.seed + epoch):
                     metrics = self._train(wrapped, data, epoch)
+                with self._seeded(progress.seed):
                     metrics |= {} if validation is None else self._test(validation, progress, epoch)
                 progress.history.append(metrics)
                 self._save(checkpoint, progress)
@@ -86,6 +88,13 @@ class Trainer:
             self.model.load_state_dict(progress.best)
         self.model.eval()
         return progress.history
+
+    @contextmanager
+    def _seeded(self, seed: int) -> Iterator[None]:
+        """All processes shuffle alike, and a resumed run as an unbroken one does."""
+        with torch.random.fork_rng([self._device] if self._device.type == "cuda" else []):
+            torch.manual_seed(seed)
+            yield
 
     def _train(self, wrapped: nn.Module, data: Iterable[Any], epoch: int) -> dict[str, float]:
         def step(batch: Any, share: float) -> list[Any]:

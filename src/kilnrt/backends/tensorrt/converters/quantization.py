@@ -7,7 +7,7 @@ from torch.fx import Node
 from kilnrt.backends.tensorrt.network import Network
 from kilnrt.backends.tensorrt.registry import converter
 from kilnrt.backends.tensorrt.value import Value
-from kilnrt.ir.nodes import aten, is_op, is_weight, value
+from kilnrt.ir.nodes import is_weight, value
 from kilnrt.ir.quantization import QUANTIZE
 
 
@@ -18,8 +18,7 @@ def _stored_scale(node: Node) -> str | None:
 
 @converter(QUANTIZE, check=_stored_scale)
 def quantize_dequantize(net: Network, x: Value, scale: Value, format: str) -> Value:
-    is_filter = x.constant is not None and any(is_op(user, aten.convolution.default) for user in net.node.users)
-    if is_filter and net.library.is_rtx:
+    if net.library.is_rtx and x.constant is not None and x.ndim > 2:
         # Its INT8 convolution does not build, and its FP8 one is wrong. A filter of floats keeps it from either.
         return net.constant(QUANTIZE(x.constant, scale.constant, format))
     varying = [axis for axis, size in enumerate(scale.static_shape) if size > 1]
