@@ -19,7 +19,8 @@ def static(legacy=False):
         paddle.enable_static()
         try:
             main, startup = paddle.static.Program(), paddle.static.Program()
-            with paddle.static.program_guard(main, startup), paddle.static.scope_guard(paddle.static.Scope()):
+            scope, names = paddle.static.scope_guard(paddle.static.Scope()), paddle.utils.unique_name.guard()
+            with paddle.static.program_guard(main, startup), scope, names:
                 yield main, startup
         finally:
             paddle.disable_static()

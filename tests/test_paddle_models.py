@@ -121,6 +121,39 @@ def test_a_layers_python_control_flow():
         assert_same(fast(x), Halver()(x))
 
 
+class Reader(nn.Layer):
+    def __init__(self):
+        super().__init__()
+        self.lstm = nn.LSTM(5, 3)
+
+    def forward(self, x, unused):
+        return self.lstm(x)[0], x, x.shape[1]
+
+
+@pytest.mark.parametrize("prepared", [lambda layer: layer, paddle.jit.to_static], ids=["plain", "to_static"])
+def test_a_recurrent_layer_with_an_unused_input_and_a_size_among_its_results(prepared):
+    layer, x = in_eval(Reader()), paddle.to_tensor(X)
+    wanted = layer(x, x)
+    inputs = [kilnrt.Input((BATCH, kilnrt.Dim("length", max=6), 5)), x]
+    assert_same(kilnrt.compile(prepared(layer), inputs, device="cpu")(x, x), wanted)
+
+
+class Counter(nn.Layer):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("calls", paddle.zeros([1]))
+
+    def forward(self, x):
+        return x * self.calls.add_(paddle.ones([1]))
+
+
+def test_a_layer_with_state_is_refused_and_left_as_it_was():
+    layer = Counter()
+    with pytest.raises(kilnrt.KilnError, match="writes to its buffer 'calls'"):
+        kilnrt.compile(layer, [X], device="cpu")
+    assert layer.calls.item() == 0
+
+
 class Overwriter(nn.Layer):
     def forward(self, x):
         x[0] = 1.0
@@ -191,7 +224,8 @@ def with_a_legacy_save(tmp_path, name="save"):
     save(tmp_path / "model", lambda x: paddle.scale(x, 2.0), [X], legacy=True, run=False)
     message = schema.parse("Program", (path := tmp_path / "model.pdmodel").read_bytes())
     target = {"name": "file_path", "kind": 2, "string": str(tmp_path / "written")}
-    message.blocks[0].ops.add(type=name, inputs=[{"name": "X", "variables": ["x0"]}], attributes=[target])
+    slot = "In" if name == "print" else "X"
+    message.blocks[0].ops.add(type=name, inputs=[{"name": slot, "variables": ["x0"]}], attributes=[target])
     path.write_bytes(message.SerializeToString())
     return path
 
