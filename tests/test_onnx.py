@@ -1,6 +1,5 @@
 """ONNX models as users give them: sizes that vary, functions, control flow, and ops that kilnrt lacks."""
 
-
 import numpy as np
 import onnx
 import pytest
@@ -215,11 +214,30 @@ def test_control_flow_is_folded_traced_or_interpreted(name, device, tmp_path):
     agrees(kilnrt.load(tmp_path / "m.kiln", device=device), model, *calls)
 
 
-def test_a_branch_on_a_size_of_one_is_refused_where_the_size_can_be_one():
-    condition = "s = Shape <end=1> (x)  one = Div(three, three)  c = Equal(s, one)"
-    model = parse(BRANCH.format(condition=condition, otherwise="q = Neg(x)"), w=np.float32([1, 2, 3]))
+IS_ONE = "s = Shape <end=1> (x)  one = Div(three, three)  c = Equal(s, one)"
+
+
+@pytest.mark.parametrize("smallest", [1, 2])
+def test_a_branch_on_a_size_of_one_stays_only_where_the_size_can_be_one(smallest):
+    model = parse(BRANCH.format(condition=IS_ONE, otherwise="q = Neg(x)"), w=np.float32([1, 2, 3]))
+    fast = kilnrt.compile(model, [Input((Dim("n", min=smallest, max=9), 3))])
+    assert ("cond" in ops_of(fast.report)) == (smallest == 1)
+    agrees(fast, model, *rows(3)[smallest - 1 :])
+
+
+def test_a_rank_that_changes_at_a_size_of_one_is_refused():
+    model = parse(BRANCH.format(condition=IS_ONE, otherwise="q = Unsqueeze(x, one)"), w=np.float32([1, 2, 3]))
     with pytest.raises(kilnrt.KilnError, match="start the Dim at 2"):
         kilnrt.compile(model, [Input((N, 3))])
+
+
+def test_a_loop_over_the_batch_reads_no_row_that_is_not_there():
+    model = parse("""g (float[n,3] x) => (y) <int64 zero={0}, bool on={1}, float start={0}, int64 one={1}> {
+        s = Shape(x)  n = Gather(s, zero)
+        y, last = Loop(, on, start, zero) <body = b (int64 t, bool go, float sum, int64 i) => (again, next, j) {
+            row = Gather(x, i)  top = ReduceMax <keepdims=0> (row)  next = Add(sum, top)
+            j = Add(i, one)  again = Less(j, n) }> }""")
+    agrees(kilnrt.compile(model, [Input((N, 3))]), model, *rows(3))
 
 
 RECURRENT = [
@@ -345,3 +363,14 @@ def test_a_user_adds_an_op(own_table):
     fast, x = kilnrt.compile(parse(graph, domains=', "own": 1'), [Input((N, 3))]), torch.randn(5, 3)
     assert_close(fast(x), x.roll(2, 1) * 3)
     assert "kilnrt's evaluator" in fast.report.reference
+
+
+def test_an_op_that_cannot_be_traced_is_interpreted(own_table):
+    @kilnrt.onnx_op("Fold", domain="own")
+    def fold(x: torch.Tensor):
+        return torch.stack(x[x[:, 0] > -9].unbind(0), 1)
+
+    model = parse("g (float[n,4] x) => (y) { y = own.Fold(x) }", domains=', "own": 1')
+    fast, x = kilnrt.compile(model, [Input((N, 4))]), torch.randn(5, 4)
+    assert "kilnrt.interpret" in ops_of(fast.report)
+    assert_close(fast(x), x.t())

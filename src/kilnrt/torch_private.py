@@ -284,3 +284,14 @@ def convolving_anywhere(operands: Sequence[Any]) -> Iterator[None]:
 
 def is_fake(tensor: torch.Tensor) -> bool:
     return isinstance(tensor, torch._subclasses.FakeTensor)
+
+
+def is_certain_from_one(condition: Any, sizes: Sequence[Any] | None = None) -> bool:
+    """Like `is_certain`, but also where any of `sizes` is 1, which torch rules out. By default, any size may be."""
+    if not isinstance(condition, torch.SymBool) or not is_certain(condition):
+        return condition is True
+    expr = sympy_expr(condition)
+    given = expr.free_symbols if sizes is None else {sympy_expr(s) for s in sizes if isinstance(s, torch.SymInt)}
+    ones = dict.fromkeys(given & expr.free_symbols, 1)
+    cases = [expr.subs(ones), *(expr.subs(symbol, 1) for symbol in ones)]
+    return all(condition.node.shape_env._maybe_evaluate_static(case) if case.free_symbols else case for case in cases)

@@ -20,6 +20,15 @@ _ENDLESS = 2**31 - 1
 def branch(condition: Any, then: Body, otherwise: Body) -> tuple[Any, ...]:
     if (taken := _decided(condition, then)) is not None:
         return tuple((then if taken else otherwise)())
+    try:
+        return _cond(condition, then, otherwise)
+    except NeedsHost:  # As in an exported `squeeze(axis)`. The check at the smallest sizes tells whether it matters.
+        if (taken := _decided(condition, replace(then, evaluator=replace(then.evaluator, may_be_one=())))) is None:
+            raise
+        return tuple((then if taken else otherwise)())
+
+
+def _cond(condition: Any, then: Body, otherwise: Body) -> tuple[Any, ...]:
     closure, forms = _Closure(then, otherwise), set()
 
     def traced(body: Body) -> Callable[..., Any]:
@@ -151,4 +160,7 @@ def _decided(condition: Any, body: Body) -> bool | None:
     flag = _number(condition, body)
     if not isinstance(flag, SYMBOLIC):
         return None if flag is None else bool(flag)
-    return True if torch_private.is_certain(flag) else None
+    flag, small = flag if isinstance(flag, torch.SymBool) else flag != 0, body.evaluator.may_be_one
+    if torch_private.is_certain_from_one(flag, small):
+        return True
+    return False if torch_private.is_certain_from_one(torch.sym_not(flag), small) else None

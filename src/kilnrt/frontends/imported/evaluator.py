@@ -37,12 +37,14 @@ class Evaluator:
     """`retype` runs the graph's tensors of one floating-point type in another. `observe` sees every node run.
 
     Labelling ops with their origins changes state that all threads share, so a compiled program does not do it.
+    `may_be_one` has the traced dims whose range reaches down to 1.
     """
 
     ops: OpTable
     outside: Outside
     tracing: bool = False
     labelled: bool = True
+    may_be_one: Sequence[Any] = ()
     retype: dict[torch.dtype, torch.dtype] = field(default_factory=dict)
     observe: Callable[[Node, list[Any], tuple[Any, ...]], None] | None = None
 

@@ -21,7 +21,7 @@ from kilnrt import torch_private
 from kilnrt.frontends.imported.values import MAX_KNOWN, Known, known_from, leaves
 from kilnrt.ir.graph import SYMBOLIC
 from kilnrt.ir.symbolic import is_short
-from kilnrt.torch_private import is_certain
+from kilnrt.torch_private import is_certain, is_certain_from_one
 
 
 class NotOnHost(Exception):
@@ -73,7 +73,7 @@ def _holds(condition: Any) -> bool:
 def _typed(number: Any, dtype: torch.dtype) -> Any:
     if dtype == torch.bool:
         number = number if isinstance(number, bool | torch.SymBool) else number != 0
-        return True if is_certain(number) else False if is_certain(torch.sym_not(number)) else number
+        return True if is_certain_from_one(number) else False if is_certain_from_one(torch.sym_not(number)) else number
     if isinstance(number, bool | torch.SymBool):
         number = int(_holds(number))
     if dtype.is_floating_point:  # A size stays whole, so that torch can still tell which others it equals.

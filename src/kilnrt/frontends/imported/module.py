@@ -64,7 +64,10 @@ class ImportedModule(nn.Module):
         if parts.arguments.traced_dims is not None:
             if model.runtime is None and (lacks := parts.lacks()):
                 raise lacking_error(model, lacks)
-            evaluator = Evaluator(model.ops, Steps(model, parts.observed, parts.lacks()), tracing=True)
+            small = [parts.arguments.traced_dims[dim.name] for dim in parts.arguments.signature.dims if dim.min <= 1]
+            evaluator = Evaluator(
+                model.ops, Steps(model, parts.observed, parts.lacks()), tracing=True, may_be_one=small
+            )
             return parts.nested(as_tensors(parts.run(evaluator, inputs, held, parts.arguments.traced_dims)))
         # The planner runs the model in other types and places, by changing its weights and inputs.
         pairs = [(held[name], tensor) for name, (_, tensor) in parts.held.items()]
