@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Generator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -58,7 +58,7 @@ class Batches:
         self.calibrating = {number: count for number, count in fitting.items() if number not in held_out}
         self.measuring = {number: fitting[number] for number in held_out} or fitting
 
-    def read(self, name: str, chosen: Mapping[int, int], events: Events) -> Iterator[Batch]:
+    def read(self, name: str, chosen: Mapping[int, int], events: Events) -> Generator[Batch]:
         return announced(name, ((self._batch(n), count) for n, count in chosen.items()), sum(chosen.values()), events)
 
     def _batch(self, number: int) -> Batch:

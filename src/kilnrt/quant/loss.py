@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import closing
 from statistics import fmean
 from typing import Any
 
@@ -41,9 +42,9 @@ class Loss:
         chosen, events = self._batches.measuring, self._target.events
         if not chosen and not self._examples:
             return None
-        batches = self._batches.read("measure loss", chosen, events) if chosen else self._examples
+        with closing(self._batches.read("measure loss", chosen, events)) as batches:
+            rows = [self._compare(run, batch) for batch in (batches if chosen else self._examples)]
         weights = list(chosen.values()) or [1]
-        rows = [self._compare(run, batch) for batch in batches]
         error, *scores = (fmean(column, weights) for column in zip(*rows, strict=True))
         seen = "calibration" if chosen.keys() & self._batches.calibrating else "held-out"
         data = f"{sum(weights)} {seen} samples" if chosen else "the example"

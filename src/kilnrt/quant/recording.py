@@ -5,7 +5,7 @@ from __future__ import annotations
 import pickle
 import tempfile
 import weakref
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Generator, Iterable, Iterator, Mapping
 from typing import Any, TypeVar
 
 import torch
@@ -61,7 +61,7 @@ def samples_in(batch: Any) -> int:
     return next(filter(None, map(samples_in, items)), 0)
 
 
-def announced(name: str, counted: Iterable[tuple[T, int]], total: int | None, events: Events) -> Iterator[T]:
+def announced(name: str, counted: Iterable[tuple[T, int]], total: int | None, events: Events) -> Generator[T]:
     """Yields batches that come with their numbers of samples, and sends the events of a calibration."""
     events.send(CalibrationStarted(name, total))
     seen = 0
