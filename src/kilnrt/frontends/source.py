@@ -157,7 +157,7 @@ def read(model: Any, inputs: Any, kwargs: Mapping[str, Any] | None) -> Source:
         parameters = module.takes
         inputs = module.default_inputs() if inputs is None and not kwargs else inputs
     else:
-        parameters = inspect.signature(module.forward)
+        parameters = inspect.signature(getattr(module.forward, "dygraph_function", module.forward))
         if inputs is None and not kwargs and isinstance(model, str):
             inputs = factories.default_inputs(module)
     if inputs is None and not kwargs:
