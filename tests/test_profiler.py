@@ -189,6 +189,7 @@ def test_an_onnx_file_is_profiled_by_its_nodes(device, tmp_path):
     model = onnx.helper.make_model(graph, opset_imports=[onnx.helper.make_opsetid("", 17)], ir_version=9)
     onnx.save(model, path := tmp_path / "model.onnx")
     for profile in (kilnrt.profile(path, device=device), compiled(path, None, device, "tensorrt").profile()):
+        assert profile.subject.startswith(("model.onnx", "compiled"))
         (node,) = rows(profile, "module", module="/block.0/fc/MatMul")
         assert (node.name, node.type, node.depth, node.flops) == ("MatMul", "MatMul", 3, 2 * 256**3)
 

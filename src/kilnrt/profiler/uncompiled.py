@@ -95,7 +95,7 @@ def profile_source(source: Source, device: Device) -> Profile:
         if isinstance(subject.module, ExportedModule | ImportedModule):  # Its Python is kilnrt's own.
             modules[""], python = Row("", "module"), modules[""].time_us
             overheads += [Branch(Row("(interpreting the graph)", "overhead", time_us=python))] * (not on_gpu)
-        name = f"{source.path.name if source.path else type(subject.module).__name__}, not compiled"
+        name = f"{source.imported.name if source.imported else type(subject.module).__name__}, not compiled"
         return assemble(name, device, latency, modules, ops, [], overheads, _timeline(typical, watched))
 
 
