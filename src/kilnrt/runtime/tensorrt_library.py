@@ -11,11 +11,12 @@ from importlib.util import find_spec
 from typing import Any
 
 from kilnrt.core.errors import BuildError, summary
+from kilnrt.core.extras import install_command
 
 log = logging.getLogger("kilnrt.tensorrt")
 
 FLAVOURS = ("tensorrt", "tensorrt_rtx")
-INSTALL_HINT = "Install it with `pip install tensorrt-rtx==1.6.1.120` or `pip install tensorrt`."
+INSTALL_HINT = f"Run `{install_command('rtx')}`, or `{install_command('tensorrt')}` for classic TensorRT."
 _OLDEST = {"tensorrt": (10, 8), "tensorrt_rtx": (1, 4)}
 
 
