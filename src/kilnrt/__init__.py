@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 __version__ = "0.1.0.dev0"
 
 if TYPE_CHECKING:
+    from kilnrt import qat as qat
     from kilnrt.api import build_engine as build_engine
     from kilnrt.api import compare as compare
     from kilnrt.api import compile as compile
@@ -16,6 +17,7 @@ if TYPE_CHECKING:
     from kilnrt.compiled.model import CompiledModel as CompiledModel
     from kilnrt.compiled.profiling import profile as profile
     from kilnrt.compiled.profiling import run_with_nvtx as run_with_nvtx
+    from kilnrt.core.calibration import Calibration as Calibration
     from kilnrt.core.device import Device as Device
     from kilnrt.core.errors import KilnError as KilnError
     from kilnrt.core.inputs import Dim as Dim
@@ -40,6 +42,7 @@ _HOMES = {
     "profile": "compiled.profiling",
     "run_with_nvtx": "compiled.profiling",
     "CompiledModel": "compiled.model",
+    "Calibration": "core.calibration",
     "Device": "core.device",
     "Dim": "core.inputs",
     "Input": "core.inputs",
@@ -52,6 +55,8 @@ __all__ = list(_HOMES)
 
 
 def __getattr__(name: str) -> Any:
+    if name == "qat":
+        return import_module("kilnrt.qat")
     if name not in _HOMES:
         raise AttributeError(f"module 'kilnrt' has no attribute {name!r}")
     return getattr(import_module(f"kilnrt.{_HOMES[name]}"), name)
