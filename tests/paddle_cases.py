@@ -54,8 +54,8 @@ def weight(*shape, low=None):
     return parameter(data)
 
 
-def parameter(data):
-    return paddle.create_parameter(data.shape, data.dtype, default_initializer=paddle.nn.initializer.Assign(data))
+def parameter(data, name=None):
+    return paddle.create_parameter(data.shape, data.dtype, name, default_initializer=paddle.nn.initializer.Assign(data))
 
 
 def constant(items, dtype="int64"):

@@ -19,8 +19,7 @@ def static(legacy=False):
         paddle.enable_static()
         try:
             main, startup = paddle.static.Program(), paddle.static.Program()
-            scope, names = paddle.static.scope_guard(paddle.static.Scope()), paddle.utils.unique_name.guard()
-            with paddle.static.program_guard(main, startup), scope, names:
+            with paddle.static.program_guard(main, startup), paddle.static.scope_guard(paddle.static.Scope()):
                 yield main, startup
         finally:
             paddle.disable_static()

@@ -8,7 +8,7 @@ import struct
 
 import numpy as np
 import pytest
-from paddle_cases import IMAGE, F, branches, uniform, weight
+from paddle_cases import IMAGE, F, branches, normal, parameter, uniform
 from paddle_legacy_cases import LEGACY
 from paddle_support import answers, assert_same, evaluated, save, without_paddle
 from support import python
@@ -22,7 +22,7 @@ POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:4d7a\nsize 12
 
 
 def network(x, width=3):
-    y = F.conv2d(x, weight(width, 4, 3, 3), weight(width), padding=1)
+    y = F.conv2d(x, parameter(normal(width, 4, 3, 3), "filter"), parameter(normal(width), "shift"), padding=1)
     return F.max_pool2d(y, 2).reshape([0, -1])[:, 1:].clip(max=4.0)
 
 
