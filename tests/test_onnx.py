@@ -192,7 +192,7 @@ FLOWS = {
         "cond",
     ),
     "branches of two shapes": (BRANCH.format(condition=ON_DATA, otherwise="q = Concat <axis=0> (x, x)"), None),
-    "counted loop": (LOOP.format(outputs="y, z", most=3, scanned=", top", again="again = Identity(go)"), "stack"),
+    "counted loop": (LOOP.format(outputs="y, z", most=3, scanned=", top", again="again = Identity(go)"), "amax"),
     "loop on data": (LOOP.format(outputs="y", most=99, scanned="", again=UNTIL), "while_loop"),
     "loop that collects": (LOOP.format(outputs="y, z", most=99, scanned=", top", again=UNTIL), "kilnrt.interpret"),
     "scan of any length": (
@@ -208,7 +208,8 @@ def test_control_flow_is_folded_traced_or_interpreted(name, device, tmp_path):
     text, expected = FLOWS[name]
     model = parse(text, w=np.float32([1, 2, 3]))
     fast = compile_on(device, model, [Input((N, 3))])
-    assert expected is None or expected in ops_of(fast.report)
+    kinds = {"cond", "while_loop", "kilnrt.interpret"}
+    assert expected is None or ops_of(fast.report) & (kinds | {expected}) == {expected}
     fast.save(tmp_path / "m.kiln")
     calls = [[x * sign] for (x,) in rows(3) for sign in (1, -1, 20)]
     agrees(kilnrt.load(tmp_path / "m.kiln", device=device), model, *calls)

@@ -37,9 +37,12 @@ def test_pp_ocr_becomes_one_engine_with_dynamic_shapes(part):
 
 
 @pytest.mark.parametrize("part", OCR_SHAPES)
-def test_pp_ocr_matches(part, device):
+def test_pp_ocr_matches(part, device, monkeypatch):
+    if part == "det":  # On noise its sigmoid is far out in the tail, where TF32 costs 3% and the planner must repair.
+        monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
     path = downloads.pp_ocr(part, "onnx")
     fast = compile_on(device, path, [Input(OCR_SHAPES[part])], require_full_compilation=True)
+    print(fast.report)
     for shape in OCR_CALLS[part]:
         x = torch.randn(shape)
         assert_close(fast(x), in_onnxruntime(path, x), 1e-4 if device == "cpu" else 2e-2)
@@ -74,6 +77,7 @@ def test_piper_matches_without_noise_and_has_its_decoder_compiled(device, monkey
         install(monkeypatch, inductor=BuiltByTensorRT())
     backend = "inductor" if device == "cpu" else "tensorrt"
     fast = compile_on(device, path, inputs, backends=[backend])
+    print(fast.report)
     assert "nonzero" not in ops_of(fast.report)
     assert backends_of(fast.report).count(backend) == 2 and fast.report.regions[-1].backend == backend, fast.report
     for count in (9, 24):

@@ -153,8 +153,11 @@ def average_pool(
 def window_sums(x: Tensor, kernel: Ints, strides: Ints, dilations: Ints) -> Tensor:
     if set(dilations) == {1}:
         return _ranked("avg_pool{}d", x)(x, list(kernel), list(strides)) * math.prod(kernel)
-    ones = x.new_ones(x.shape[1], 1, *kernel)
-    return _ranked("conv{}d", x)(x, ones, None, list(strides), 0, list(dilations), x.shape[1])
+    for axis, (k, s, d) in enumerate(zip(kernel, strides, dilations, strict=True), 2):  # A convolution might use TF32.
+        starts = x.shape[axis] - (k - 1) * d
+        taps = [torch.ops.aten.slice.Tensor(x, axis, tap * d, tap * d + starts, s) for tap in range(k)]
+        x = sum(taps[1:], taps[0])
+    return x
 
 
 def covering(x: Tensor, kernel: Ints, strides: Ints, begins: Ints, ends: Ints, dilations: Ints) -> list[Any]:
