@@ -8,6 +8,7 @@ The models are compiled side by side, and then measured one at a time. The statu
 import argparse
 import itertools
 import multiprocessing
+import statistics
 import sys
 import traceback
 from concurrent.futures import ProcessPoolExecutor
@@ -18,7 +19,7 @@ import models
 import torch
 
 import kilnrt
-from kilnrt.planner.timing import interleaved_ms
+from kilnrt.planner.timing import interleaved_samples
 from kilnrt.reports.table import column, tabulate
 from kilnrt.reports.text import percent
 
@@ -60,7 +61,8 @@ def measure(name, backend, arguments, compiled, turn):
     finally:
         compiled.wait()
     with turn:
-        latency = 1e3 * interleaved_ms({"": lambda: fast(x)}, x.device)[""]
+        samples = interleaved_samples({"": lambda: fast(x)}, x.device, rounds=10**6, seconds=0.4)[""]
+        latency = 1e3 * statistics.median(samples)
         profile = fast.profile(x)
         if arguments.output:
             before = (

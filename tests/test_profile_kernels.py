@@ -1,5 +1,7 @@
 """From GPU kernels to source layers, as far as that can be checked with no GPU."""
 
+from pathlib import Path
+
 import pytest
 import torch
 import transformers
@@ -8,7 +10,7 @@ from kilnrt.backends.fused.kernels.tiles import Gpu
 from kilnrt.backends.fused.lowering import Lowering
 from kilnrt.compiled.compiling import prepare
 from kilnrt.core.events import Events
-from kilnrt.core.options import Options
+from kilnrt.core.options import Op, Place, Resulttions
 from kilnrt.planner.plan import split
 from kilnrt.profiler.engine_layers import engine_parts
 from kilnrt.profiler.parts import Outline, rows_of
@@ -48,6 +50,35 @@ def test_fused_kernels_know_their_origins_and_costs():
     assert up.bytes == pytest.approx(2 * (tokens * width + width * inner + tokens * inner), rel=0.02)
 
 
+@pytest.mark.parametrize("engine", [0, 1], ids=["resnet", "ocr"])
+def test_recorded_kernels_get_the_layers_that_tensorrt_timed_them_in(engine):
+    lines = Path(__file__).with_name("engine_kernels.txt").read_text().split("\n\n")[engine].splitlines()
+    recorded = [line.split("\t") for line in lines if not line.startswith("#")]
+    layers = [layer(name, kind, tactic=tactic) for name, kind, tactic, *_ in recorded]
+    launched = [Activity(name, 0, 1, name.startswith("Mem")) for line in recorded for name in line[3:]]
+    parts = engine_parts(layers, launched, Outline("tensorrt", [], {}))
+    assert len(parts) > 50 and [part.layer for part in parts] == [line[0] for line in recorded for _ in line[3:]]
+
+
+def test_a_product_counts_once_however_many_layers_name_it():
+    vector, at = (Result("float16", (8,)),), lambda module: (Place(module, op=module),)
+    ops = [
+        Op("x", "", "data", (), vector),
+        Op("product", "linear", "compute", ("x",), vector, at("linear"), flops=128),
+        Op("act", "relu", "compute", ("product",), vector, at("act")),
+        Op("norm", "layer_norm", "compute", ("act",), vector, at("norm")),
+    ]
+    outline = Outline("tensorrt", ops, {})
+    groups = {"product act": True, "act product": False, "product norm": False}
+    rows = rows_of([outline.part(names.split(), multiplies=multiplies) for names, multiplies in groups.items()])
+    assert [(row.name, row.module, row.flops) for row in rows] == [
+        ("linear+relu", "linear", 128),
+        ("(for linear)", "linear", 0),
+        ("layer_norm", "norm", 0),
+    ]
+    assert rows[2].origins == ("linear", "norm")
+
+
 def layer(name, kind, nodes="", tactic="", reads="", writes=""):
     tensors = {"Inputs": [{"Name": reads}], "Outputs": [{"Name": writes}]}
     return {"Name": name, "LayerType": kind, "TacticName": tactic, "Metadata": nodes} | (tensors if reads else {})
@@ -69,7 +100,7 @@ ENGINE = [
     ("kernels", "wanted"),
     [
         ("__myl_Move_0x1 conv conv __myl_Add_0x2 tile64_kernel tile64_kernel __myl_Add_0x3", "a a b b+c d e f"),
-        ("__myl_Move_0x1 Memset conv conv_splitK conv __myl_Add_0x2", "a a a a b b+c"),
+        ("__myl_Move_0x1 Memset conv splitKreduce conv __myl_Add_0x2", "a a a a b b+c"),
         ("__myl_Move_0x1 conv conv conv __myl_Add_0x2", "a ? ? ? b+c"),
     ],
 )

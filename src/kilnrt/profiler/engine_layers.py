@@ -21,7 +21,7 @@ Layer = dict[str, Any]
 _NODE, _ONNX_NODE = re.compile(r"<(\w+)>"), re.compile(r"\[ONNX Layer: (.+?)\]")
 _NUMBERING = re.compile(r"(_myl\d+_\d+|_0x[0-9a-f]+.*)$")
 _WITH_PRODUCT = re.compile("Fc|mha|gem[mv]|Corr")
-_SECOND_PASS = re.compile("split_?k", re.IGNORECASE)
+_SECOND_PASS = re.compile("split_k_kernel|splitKreduce")
 _NO_KERNEL = ("noop", "constant", "shape_call", "signal", "wait", "memset", "memcpy", "jmp", "cjmp")
 
 

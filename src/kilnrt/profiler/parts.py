@@ -92,19 +92,12 @@ class Part:
     time_us: float = 0.0
 
     @property
-    def telling(self) -> list[Op]:
-        """Its ops, without the views and casts if there are others."""
-        return list(filter(_is_telling, self.ops)) or self.ops
-
-    @property
     def origins(self) -> tuple[str, ...]:
-        return tuple(dict.fromkeys(place.module or ROOT for op in self.telling for place in op.places))
+        return tuple(dict.fromkeys(place.module or ROOT for op in _telling(self.ops) for place in op.places))
 
     @property
     def name(self) -> str:
-        names = (op.op.removeprefix("aten.").rsplit(".", 1)[0].replace("_to_copy", "to") for op in self.telling)
-        short = (name.replace("scaled_dot_product_", "") for name in names)
-        return "+".join(dict.fromkeys(short)) or self.layer or self.outline.backend
+        return _name(self.ops) or self.layer or self.outline.backend
 
     def __str__(self) -> str:
         return f"{self.name} {', '.join(self.origins)}".strip()
@@ -117,7 +110,10 @@ def rows_of(parts: Sequence[Part]) -> list[Row]:
     repeated = {key for key, count in Counter(id(op) for part in working for op in part.ops).items() if count > 1}
 
     def own(part: Part) -> list[Op]:
-        return [] if part.only_helps else [op for op in part.ops if owners.get(id(op), part) is part]
+        """Without the products of other parts, and what is fused with them there."""
+        others = {owners.get(id(op), part) for op in part.ops} - {part}
+        theirs = {id(op) for other in others for op in other.ops if owners.get(id(op)) is not part}
+        return [] if part.only_helps else [op for op in part.ops if id(op) not in theirs]
 
     return [_row(part, own(part), repeated) for part in parts]
 
@@ -128,25 +124,31 @@ def _row(part: Part, own: list[Op], repeated: set[int]) -> Row:
     if not part.ops:
         return row
 
-    def weight(op: Op) -> tuple[int, bool, int]:
-        return outline.flops(op), _is_telling(op), outline.traffic([op])
+    def weight(op: Op) -> tuple[int, int]:
+        return outline.flops(op), outline.traffic([op])
 
-    main = max(own or part.ops, key=weight)
+    telling = _telling(part.ops)
+    leading = [op for op in _telling(own) if op in telling]
+    main = max(leading or telling, key=weight)
     tensors = [result for operand in outline.operands(main) for result in operand.results]
     # A convolution with a norm folded into it counts for the convolution's module.
-    places = [place for place in main.places if main.flops and _PRODUCT.search(place.op)] or main.places
-    row.module = common_path(place.module for place in places)
-    row.origins = part.origins
-    row.stack = tuple(dict.fromkeys(place.line for op in part.telling for place in op.places if place.line))
+    places = [place for place in main.places if _PRODUCT.search(place.op)] or main.places
+    row.name = (_name(leading) if leading else f"(for {_name([main])})") or row.name
+    row.module, row.origins = common_path(place.module for place in places), part.origins
+    row.stack = tuple(dict.fromkeys(place.line for op in telling for place in op.places if place.line))
     row.shapes = ", ".join(tensor_text(result.dtype, outline.shape(result)) for result in tensors)
     row.precision = precision_of([result.dtype for result in (*tensors, *main.results)])
     row.flops = sum(map(outline.flops, own))
     if part.kernels or main.kind != "view":
         row.bytes = outline.traffic(own, repeated)
-    if not own:
-        row.name = f"(for {row.name})"
     return row
 
 
-def _is_telling(op: Op) -> bool:
-    return op.kind != "view" and op.op != _CAST
+def _telling(ops: list[Op]) -> list[Op]:
+    """Without the views and casts, if there are others."""
+    return [op for op in ops if op.kind != "view" and op.op != _CAST] or ops
+
+
+def _name(ops: list[Op]) -> str:
+    names = (op.op.removeprefix("aten.").rsplit(".", 1)[0].replace("_to_copy", "to") for op in _telling(ops))
+    return "+".join(dict.fromkeys(name.replace("scaled_dot_product_", "") for name in names))

@@ -21,11 +21,11 @@ def _amount(number: float) -> str:
 
 
 def _factored(paths: tuple[str, ...]) -> str:
-    """Written a.(b, c) for a.b and a.c."""
+    """Written …(c, d) for a.b.c and a.b.d. The row's own module tells the rest."""
     start = tree.common_path(map(tree.parent_path, paths)) if len(paths) > 1 else ""
     if not start or start.count("{") > start.count("}"):
         return ", ".join(paths)
-    return f"{paths[0][: len(start) + 1]}({', '.join(path[len(start) + 1 :] for path in paths)})"
+    return f"…({', '.join(path[len(start) + 1 :] for path in paths)})"
 
 
 @dataclass(slots=True)
@@ -37,7 +37,7 @@ class Row:
     `least_us` is the time that the row would take at the device's measured limits.
     """
 
-    name: str = column(fit="trim", limit=48)
+    name: str = column(fit="trim", limit=80)
     kind: Literal["module", "op", "kernel", "overhead"] = column(hidden=True)
     depth: int = 0
     module: str = column(default="", fit="trim", hidden=True)
