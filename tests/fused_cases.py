@@ -84,15 +84,6 @@ def convolutions(draw):
     return Function(function, **layers), [(3, draw(20, 40), draw(20, 40))]
 
 
-def wide_convolutions(draw):
-    width = 64 * draw(1, 2)
-    layers = {
-        "a": nn.Conv2d(8, width, 1), "b": nn.Conv2d(width, 64, 3, padding=1),
-        "c": nn.Conv2d(64, 8 * draw(2, 9), (2, 3), padding=(0, 3), dilation=(1, 2)),
-    }  # fmt: skip
-    return Function(lambda a, b, c, x: c(b(a(x).relu()).relu()), **layers), [(8, draw(7, 20), draw(7, 20))]
-
-
 def mobile(draw):
     width = 8 * draw(1, 6)
 
@@ -196,7 +187,6 @@ CASES = {
         norms,
         attention,
         convolutions,
-        wide_convolutions,
         mobile,
         enlarging,
         sequence_first,

@@ -1,6 +1,5 @@
 """Runs the fused back end's kernels on the CPU, in Triton's interpreter."""
 
-import math
 import re
 import runpy
 
@@ -20,10 +19,6 @@ _TYPES = {
     "*i64": torch.int64,
     "*i1": torch.bool,
 }
-
-
-def _shaped(flat, shape):
-    return flat[: math.prod(shape)].view(shape)
 
 
 class InterpretedStep:
@@ -62,7 +57,9 @@ class InterpretedStep:
             ]
             matrices = [
                 TensorDescriptor.from_tensor(
-                    _shaped(pointers[matrix.buffer], [evaluate(size, named) for size in matrix.shape]),
+                    pointers[matrix.buffer].as_strided(
+                        (evaluate(matrix.rows, named), matrix.columns), (matrix.columns, 1)
+                    ),
                     list(map(int, re.findall(r"[\[,](\d+)", kind))),
                 )
                 for matrix, kind in zip(

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -27,7 +26,7 @@ _TRITON_EXTRA_ARGUMENTS = 2  # Two scratch pointers, which these kernels do not 
 
 @dataclass(eq=False)
 class Binary:
-    """`boxes` gives, for each matrix, the tile that one copy moves: its sizes, element bytes and swizzle."""
+    """`boxes` gives, for each matrix, the tile that one copy moves: rows, columns, element bytes and swizzle."""
 
     cubin: bytes
     shared_bytes: int
@@ -49,12 +48,8 @@ class Matrix:
     """One of a kernel's buffers, by position, as Hopper's copy engine reads it."""
 
     buffer: int
-    shape: tuple[size_math.Expr, ...]
-
-    @property
-    def argument_count(self) -> int:
-        """Triton takes the tensor map, the shape and the strides."""
-        return 1 + 2 * len(self.shape)
+    rows: size_math.Expr
+    columns: int
 
 
 @dataclass(frozen=True)
@@ -74,8 +69,7 @@ class Launch:
 
     @property
     def argument_count(self) -> int:
-        matrices = sum(matrix.argument_count for matrix in self.matrices)
-        return len(self.buffers) + 2 + len(self.sizes) + matrices + _TRITON_EXTRA_ARGUMENTS
+        return len(self.buffers) + 2 + len(self.sizes) + 5 * len(self.matrices) + _TRITON_EXTRA_ARGUMENTS
 
 
 @dataclass(frozen=True)
@@ -172,9 +166,9 @@ class _Plan:
             pointer_slots += range(len(arguments), len(arguments) + len(launch.buffers))
             arguments += [*launch.buffers, first_constant + launch.ahead[0], launch.ahead[1], *evaluated(launch.sizes)]
             for matrix, box in zip(launch.matrices, binary.boxes, strict=True):
-                shape = evaluated(matrix.shape)
+                shape = evaluated([matrix.rows, matrix.columns])
                 self._matrices[len(arguments)] = launch.buffers[matrix.buffer], shape, box
-                arguments += [0, *shape, *_strides(shape)]
+                arguments += [0, *shape, matrix.columns, 1]  # Triton takes the tensor map, the shape and the strides.
             arguments += [0] * _TRITON_EXTRA_ARGUMENTS
         # Every argument takes eight bytes. A 32-bit one reads the low half of its slot.
         self._arguments = np.array(arguments, np.int64)
@@ -196,23 +190,19 @@ class _Plan:
             checked(driver.cuLaunchKernelEx(config, function, base + 8 * first, 0))
 
 
-def _strides(shape: list[int]) -> list[int]:
-    return [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
-
-
 def _tensor_map(pointer: int, shape: list[int], box: list[int]) -> Any:
     """The driver lists sizes from the innermost axis on."""
-    *box, element_bytes, swizzle = box
+    (rows, columns), (box_rows, box_columns, element_bytes, swizzle) = shape, box
     types, wide, narrow = driver.CUtensorMapDataType, driver.cuuint64_t, driver.cuuint32_t
     return checked(
         driver.cuTensorMapEncodeTiled(
             types.CU_TENSOR_MAP_DATA_TYPE_UINT16 if element_bytes == 2 else types.CU_TENSOR_MAP_DATA_TYPE_UINT32,
-            narrow(len(shape)),
+            narrow(2),
             pointer,
-            list(map(wide, reversed(shape))),
-            [wide(stride * element_bytes) for stride in reversed(_strides(shape)[:-1])],
-            list(map(narrow, reversed(box))),
-            [narrow(1)] * len(shape),
+            [wide(columns), wide(rows)],
+            [wide(columns * element_bytes)],
+            [narrow(box_columns), narrow(box_rows)],
+            [narrow(1), narrow(1)],
             driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
             driver.CUtensorMapSwizzle(swizzle),
             driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,

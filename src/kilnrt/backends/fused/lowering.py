@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch.fx import Node
 
 from kilnrt.backends.fused.fusion import schedule
-from kilnrt.backends.fused.kernels import attention, mean, pointwise, product_tiles, search
+from kilnrt.backends.fused.kernels import attention, mean, pointwise, preloading, product_tiles, search
 from kilnrt.backends.fused.kernels.tiles import Gpu, Tile
 from kilnrt.backends.fused.source import Kernel, is_hopper_or_later
 from kilnrt.backends.fused.support import NORMS
@@ -24,7 +24,7 @@ from kilnrt.runtime.kernels import KernelLayout, Launch
 _ALIGNMENT = 256
 _MAX_PREFETCH_BYTES = 12 << 20  # More would push the activations out of L2.
 _TEMPLATES: dict[str, tuple[Callable[..., list[Tile]], Callable[..., Kernel]]] = {
-    "product": (product_tiles.candidates, product_tiles.generate),
+    "product": (product_tiles.candidates, preloading.generate),
     "attention": (attention.candidates, attention.generate),
     "mean": (mean.candidates, mean.generate),
     "any": (search.candidates, search.generate),

@@ -6,7 +6,6 @@ the wait for the previous kernel, after it, inside the loop, or in the epilogue.
 
 from __future__ import annotations
 
-import itertools
 import math
 import re
 import textwrap
@@ -125,12 +124,12 @@ class Writer:
 
         They are masked and not clamped: many reads of the last row would queue at one slice of the L2 cache.
         """
-        return self.bounded(self.let(f"{{}} + tl.arange(0, {count})[:, None]", start, tags=tags), tile or count, limit)
+        return self._bounded(self.let(f"{{}} + tl.arange(0, {count})[:, None]", start, tags=tags), tile or count, limit)
 
     def columns(self, start: Index, count: int, limit: Index, *tags: str, tile: int | None = None) -> Term:
         """Positions across a tile."""
         positions = self.let(f"{{}} + tl.arange(0, {count})[None, :]", start, tags=(COLUMNS, *tags))
-        return self.bounded(positions, tile or count, limit)
+        return self._bounded(positions, tile or count, limit)
 
     def size(self, expr: Expr) -> Index:
         return expr if isinstance(expr, int) else self._sizes.setdefault(expr, self.given(f"size{len(self._sizes)}"))
@@ -154,11 +153,11 @@ class Writer:
             return self.let("tl.load({}, {}, 0)", address, mask, tags=tags or [WEIGHT], bounded=False)
         return self.let("tl.load({})", address, tags=tags or [WEIGHT], bounded=False)
 
-    def matrix(self, buffer: Any, dtype: torch.dtype, shape: tuple[Expr, ...], box: tuple[int, ...]) -> str:
-        """A dense array, of which the copy engine reads a `box` at a time. It gives zeros outside."""
+    def matrix(self, buffer: Any, dtype: torch.dtype, shape: tuple[Expr, int], rows: int, columns: int) -> str:
+        """A plain matrix, of which the copy engine reads tiles of `rows` by `columns`. It gives zeros outside."""
         self.pointer(buffer, dtype)
-        matrix = Matrix(list(self._pointers).index(buffer), shape)
-        key = matrix, f"tensordesc<{TYPES[dtype][0]}[{','.join(map(str, box))}]>"
+        matrix = Matrix(list(self._pointers).index(buffer), *shape)
+        key = matrix, f"tensordesc<{TYPES[dtype][0]}[{rows},{columns}]>"
         return self._matrices.setdefault(key, f"matrix{len(self._matrices)}")
 
     def store(self, buffer: Any, dtype: torch.dtype, offset: Index, content: Term, guards: Iterable[Term]) -> None:
@@ -173,8 +172,8 @@ class Writer:
         """Fill the template's `{early}`, `{wait}`, `{data}`, `{loop}` and `{late}` lines, and its other fields."""
         sections = self._sections(" ".join(map(str, fields.values())))
         # The next kernel may start once this one has its inputs, and prepares while this one works.
-        counts = [len(self._pointers) + 2 + len(self._sizes), *(matrix.argument_count for matrix, _ in self._matrices)]
-        maps = [_PREFETCH_MAP % position for position in itertools.accumulate(counts[:-1])]
+        first = len(self._pointers) + 2 + len(self._sizes)
+        maps = [_PREFETCH_MAP % (first + 5 * number) for number in range(len(self._matrices))]
         wait = [*maps, _PREFETCH, "gdc_wait()", "gdc_launch_dependents()"]
         sections["wait"] = wait if is_hopper_or_later(self.capability) else []
         filled = {name: "\n".join(lines) for name, lines in sections.items()} | {
@@ -216,7 +215,7 @@ class Writer:
             sections[place].insert(0, text if text.startswith("tl.store") else f"{term} = {text}")
         return sections
 
-    def bounded(self, positions: Term, count: int, limit: Index) -> Term:
+    def _bounded(self, positions: Term, count: int, limit: Index) -> Term:
         if isinstance(limit, int) and limit % count == 0:
             return positions
         return Term(self, positions.name, positions.tags, (self.let("{} < {}", positions, limit),))

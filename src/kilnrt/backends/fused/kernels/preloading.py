@@ -11,7 +11,9 @@ from dataclasses import replace
 from typing import Any
 
 from kilnrt.backends.fused.kernels.product import Accumulator, Generator
+from kilnrt.backends.fused.kernels.tiles import Gpu, Tile
 from kilnrt.backends.fused.source import TYPES, Kernel
+from kilnrt.backends.fused.tasks import Schedule, Task
 
 # Each step has a barrier, which opens when its weights and its input have both arrived.
 _TEMPLATE = """
@@ -74,7 +76,11 @@ _SPELLINGS = {
 _SHARED_LAYOUT = "NVMMASharedLayout(swizzle_byte_width=128, element_bitwidth=16, rank=2)"
 
 
-class Preloading(Generator):
+def generate(schedule: Schedule, task: Task, tile: Tile, gpu: Gpu) -> Kernel:
+    return (_Preloading if tile.preloads else Generator)(schedule, task, tile, gpu).kernel()
+
+
+class _Preloading(Generator):
     """Tensor cores take 64 rows at a time, so a tile with fewer is computed transposed."""
 
     def kernel(self) -> Kernel:

@@ -18,7 +18,6 @@ from kilnrt.backends.fused.source import DATA, LATE, LOOP, Index, Kernel, Term, 
 from kilnrt.backends.fused.tasks import Buffer, Schedule, Task
 from kilnrt.backends.fused.values import Values
 from kilnrt.backends.fused.views import VIEWS
-from kilnrt.core.sizes import Expr
 from kilnrt.ir.nodes import is_op, value
 
 _LOOP = """
@@ -79,7 +78,7 @@ class Generator:
         self.writer = writer = Writer(gpu.capability)
         self.values = Values(schedule, task, writer)
         self.row_count = product(self.product.row_shape)
-        self.across, self.down = ceil_div(self.product.width, tile.columns), self.tiles_down()
+        self.across, self.down = (ceil_div(self.product.width, tile.columns), ceil_div(self.row_count, tile.rows))
         block = writer.given("block" if tile.resident else "tl.program_id(0)")
         self.number, self.split = block // tile.splits, block % tile.splits
         self.first_row, self.first_column = (
@@ -112,35 +111,15 @@ class Generator:
         zeros = (f"{piece} = tl.zeros(({piece.rows}, {piece.columns}), tl.float32)" for piece in self.accumulators)
         return _LOOP, {"zeros": "\n".join(zeros), "steps": self.steps, "dots": "\n".join(self._dots())}
 
-    def tiles_down(self) -> Expr:
-        return ceil_div(self.row_count, self.tile.rows)
-
-    def rows(self, piece: Accumulator, *tags: str) -> tuple[Term, list[Index]]:
-        """A term that bounds a piece's rows, and their position in the result."""
-        limit = self.writer.size(self.row_count)
-        row = self.writer.rows(self.first_row + piece.top, piece.rows, limit, *tags, tile=self.tile.rows)
-        return row, self.product.row_index(self.values, row)
-
-    def input_tile(self, piece: Accumulator, step: Index, reach: int) -> Term:
-        """For one step of the sum, which all steps together take to `reach`."""
-        tile, let = self.tile, self.writer.let
-        if tile.bulk and self.product.plain:
-            return let(
-                f"{self.input_matrix(piece.rows)}.load([{{}}, {{}}])", self.first_row + piece.top, step * tile.depth
-            )
-        return let(f"tl.broadcast_to({{}}, ({piece.rows}, {tile.depth}))", self._gathered(piece, step, reach))
-
     def input_matrix(self, rows: int) -> str:
         shape = self.product
         assert shape.plain
-        return self.writer.matrix(
-            shape.plain.buffer, shape.dtype, (self.row_count, shape.depth), (rows, self.tile.depth)
-        )
+        return self.writer.matrix(shape.plain.buffer, shape.dtype, (self.row_count, shape.depth), rows, self.tile.depth)
 
     def weight_matrix(self, columns: int) -> str:
         shape = self.product
         size = len(value(shape.weight)), shape.padded_depth
-        return self.writer.matrix(shape.weights(), shape.dtype, size, (columns, self.tile.depth))
+        return self.writer.matrix(shape.weights(), shape.dtype, size, columns, self.tile.depth)
 
     def first_weight(self, piece: Accumulator) -> Index:
         return self.first_column + piece.left + piece.half * self.product.width
@@ -150,12 +129,17 @@ class Generator:
         step, reach = (self.split * self.steps + writer.given("step", LOOP), tile.depth * tile.splits * self.steps)
         start, lines = step * tile.depth, []
 
+        def copied(matrix: str, top: Index) -> Term:
+            return writer.let(f"{matrix}.load([{{}}, {{}}])", top, start)
+
         for piece in self.accumulators:
-            left = self.input_tile(piece, step, reach)
+            if tile.bulk and shape.plain:
+                left = copied(self.input_matrix(piece.rows), self.first_row + piece.top)
+            else:
+                left = self._left(piece, step, reach)
+                left = writer.let(f"tl.broadcast_to({{}}, ({piece.rows}, {tile.depth}))", left)
             if tile.bulk:
-                right = writer.let(
-                    f"{self.weight_matrix(piece.columns)}.load([{{}}, {{}}])", self.first_weight(piece), start
-                )
+                right = copied(self.weight_matrix(piece.columns), self.first_weight(piece))
             else:
                 row = writer.rows(self.first_column + piece.left, piece.columns, shape.width, tile=tile.columns)
                 along = writer.columns(start, tile.depth, shape.padded_depth, tile=reach)
@@ -164,9 +148,10 @@ class Generator:
             lines.append(f"{piece} = tl.dot({left}, tl.trans({right}), {piece}{dot_precision(shape.node)})")
         return lines
 
-    def _gathered(self, piece: Accumulator, step: Index, reach: int) -> Term:
+    def _left(self, piece: Accumulator, step: Index, reach: int) -> Term:
+        """The tile of the input for one step of the sum."""
         shape, values, writer, depth = self.product, self.values, self.writer, self.tile.depth
-        index = self.rows(piece)[1]
+        index = shape.row_index(values, self._rows(piece))
         along = writer.columns(step * depth, depth, shape.depth, tile=reach)
         if shape.is_linear:
             node, index = values.through_views(shape.source, [*index, along])  # type: ignore[assignment]
@@ -181,13 +166,18 @@ class Generator:
         position, inside = values.tap(shape.node, [index[0], 0, *index[1:]], taps)
         return values.narrow(shape.source, [index[0], channel, *position], inside + along.bounds)
 
+    def _rows(self, piece: Accumulator, *tags: str) -> Term:
+        limit = self.writer.size(self.row_count)
+        return self.writer.rows(self.first_row + piece.top, piece.rows, limit, *tags, tile=self.tile.rows)
+
     def _epilogue(self, piece: Accumulator) -> None:
         first, width = piece.left, piece.columns
         task, tile, shape, values, writer = self.task, self.tile, self.product, self.values, self.writer
         results = tile.rows * tile.columns * len(task.accumulators) // (32 * tile.warps)
         tags = () if results <= _EARLY_ELEMENTS else (LATE,)
-        row, index = self.rows(piece, *tags)
+        row = self._rows(piece, *tags)
         column = writer.columns(self.first_column + first, width, shape.width, *tags, tile=tile.columns)
+        index = shape.row_index(values, row)
         index.insert(len(index) if shape.is_linear else 1, column)
         known: dict[Node, Term] = {}
         for half, node in enumerate(task.accumulators):

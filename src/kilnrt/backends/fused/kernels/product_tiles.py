@@ -6,12 +6,10 @@ import itertools
 from collections.abc import Iterator
 from dataclasses import replace
 
-from kilnrt.backends.fused.kernels.boxes import Boxed, has_boxes
 from kilnrt.backends.fused.kernels.operands import Product
-from kilnrt.backends.fused.kernels.preloading import Preloading
-from kilnrt.backends.fused.kernels.product import Generator, pieces
+from kilnrt.backends.fused.kernels.product import pieces
 from kilnrt.backends.fused.kernels.tiles import Gpu, Tile
-from kilnrt.backends.fused.source import Kernel, ceil_div, is_hopper_or_later, power_of_two
+from kilnrt.backends.fused.source import ceil_div, is_hopper_or_later, power_of_two
 from kilnrt.backends.fused.tasks import Schedule, Task
 from kilnrt.backends.fused.views import usual_count
 
@@ -23,11 +21,6 @@ _RESIDENT_RESULTS = 2 * 128 * 128
 _RESERVED_BYTES = 2048
 _BYTES_IN_FLIGHT, _MAX_UNROLLED = 32768, 16
 _LATE_SHARE = 0.3  # Of preloaded weights, which the kernel still has to wait for.
-
-
-def generate(schedule: Schedule, task: Task, tile: Tile, gpu: Gpu) -> Kernel:
-    kind = Preloading if tile.preloads else Boxed if tile.boxed else Generator
-    return kind(schedule, task, tile, gpu).kernel()
 
 
 def candidates(schedule: Schedule, task: Task, gpu: Gpu) -> list[Tile]:
@@ -80,9 +73,6 @@ def candidates(schedule: Schedule, task: Task, gpu: Gpu) -> list[Tile]:
     if blocks(128, 128, 1) > gpu.processors:  # The model is too rough to weigh large tiles against small ones.
         chosen += [shape for shape in ranked if shape[0] * shape[1] * halves > 128 * 128][:3]
     tiles = [tile for shape in chosen for tile in _pipelines(product, halves, *shape, blocks(*shape), gpu)]
-    if _has_copy_engine(gpu) and has_boxes(product):
-        even = (t for t in tiles if product.channels % t.depth == product.depth % (t.depth * t.splits) == 0)
-        tiles += [replace(tile, bulk=True, boxed=True) for tile in even if tile.rows >= 64 and not tile.resident]
     if gpu.capability == 90 and product.plain and item == 2:
         few = [shape for shape in shapes if blocks(*shape) <= gpu.processors]
         tiles += _preloading(product, halves, few, gpu)
@@ -116,10 +106,6 @@ def _preloading(product: Product, halves: int, shapes: list[tuple[int, int, int]
         yield from filter(None, (tile(shape, whole), tile(shape, half)))
 
 
-def _has_copy_engine(gpu: Gpu) -> bool:
-    return gpu.capability is None or is_hopper_or_later(gpu.capability)
-
-
 def _reducing(splits: int, results: int) -> float:
     return _SPLIT_US + (splits + 1) * results * 4 / _BYTES if splits > 1 else 0
 
@@ -130,7 +116,7 @@ def _pipelines(
     """Ways to run one shape of tile."""
     part, results = ceil_div(product.depth, splits), rows * columns * halves
     step_bytes = (rows + columns * halves) * product.dtype.itemsize
-    has_engine = _has_copy_engine(gpu)
+    has_engine = gpu.capability is None or is_hopper_or_later(gpu.capability)
 
     def pipelined(deepest: int, together: int, warps: int, bulk: bool, registers: int | None = None) -> Tile:
         """As many stages as let `together` blocks share a multiprocessor."""

@@ -28,7 +28,6 @@ class Tile:
     start early would otherwise crowd onto the multiprocessors that the previous kernel left idle.
     `preloads` brings all of a block's weights on chip before the previous kernel ends, and leaves `stages` to
     the input. With `resident`, that many blocks for each multiprocessor take all the tiles in turn.
-    With `boxed`, a convolution's rows are a box of pixels.
     """
 
     rows: int
@@ -42,7 +41,6 @@ class Tile:
     alone: bool = False
     preloads: bool = False
     resident: int = 0
-    boxed: bool = False
 
 
 def write(
