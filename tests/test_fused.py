@@ -11,10 +11,10 @@ from support import CustomInTheMiddle, backends_of, relative_error
 
 import kilnrt
 from kilnrt.backends.base import Target
-from kilnrt.backends.fused import FusedBackend
+from kilnrt.backends.fused import FusedBackend, lowering
 from kilnrt.backends.fused.compiler import compile_all
 from kilnrt.backends.fused.kernels.operands import _for_tf32
-from kilnrt.backends.fused.kernels.tiles import Gpu
+from kilnrt.backends.fused.kernels.tiles import Gpu, Tile
 from kilnrt.backends.fused.lowering import Lowering
 from kilnrt.backends.fused.tile_cache import TileCache
 from kilnrt.backends.torch_arrays import TorchArrays
@@ -117,6 +117,31 @@ def test_on_the_gpu(name, seed, dtype, monkeypatch):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("name", ["deep_linear", "gated", "sequence_first", "bert"])
+def test_preloading_tiles_on_the_gpu(name, seed, monkeypatch):
+    """Triton's interpreter cannot run these, so they get draws of their own."""
+    candidates = lowering._TEMPLATES["product"][0]
+
+    def preloading(*arguments):
+        tiles = candidates(*arguments)
+        return [tile for tile in tiles if tile.preloads] or tiles
+
+    monkeypatch.setitem(lowering._TEMPLATES, "product", (preloading, lowering._TEMPLATES["product"][1]))
+    test_on_the_gpu(name, seed, (torch.half, torch.bfloat16)[seed // 2], monkeypatch)
+
+
+@pytest.mark.gpu
+def test_an_op_that_pytorch_runs_faster_is_left_to_it(monkeypatch):
+    """With the smallest tiles, the kernels are far slower than cuBLAS."""
+    monkeypatch.setattr(TileCache, "recall", lambda _, f: Tile(16, 16, 32) if f.tiles[0].depth else f.tiles[0])
+    layers = [torch.nn.Linear(2048, 2048), torch.nn.GELU(), torch.nn.Softmax(-1)]
+    model, x = torch.nn.Sequential(*layers).cuda().half().eval(), torch.randn(4096, 2048, device="cuda").half()
+    fast = kilnrt.compile(model, (x,), backends=["fused", "eager"], min_block_size=1)
+    assert {plan.name: plan.outcome for plan in fast.report.plans}["fused+eager"] in ("chosen", "slower")
+
+
+@pytest.mark.gpu
 def test_tiles_are_tuned_once_and_loading_compiles_nothing(tmp_path):
     (model, (shape,)), stages = create("gated", 0), []
     x = torch.randn(2, *shape).cuda().half()
@@ -141,8 +166,10 @@ def test_kernels_compile_for_ampere_and_hopper(capability):
     kernels = []
     for name in ("deep_linear", "llama", "mobile"):
         (region,) = partitioned(*create(name, 0), BATCH, torch.half).regions
-        lowering = Lowering(region, Gpu(capability, 108, 166912))
-        kernels += [lowering.kernel(family, family.tiles[0]) for family in lowering.families]
+        lowered = Lowering(region, Gpu(capability, 108, 166912))
+        kernels += [lowered.kernel(family, family.tiles[0]) for family in lowered.families]
+        kernels += [lowered.kernel(f, tile) for f in lowered.families for tile in f.tiles if tile.preloads][:2]
+    assert any("gluon" in kernel.source for kernel in kernels) == (capability == 90)
     assert all(("gdc_wait()" in kernel.source) == (capability == 90) for kernel in kernels)
     assert [result for result in compile_all(kernels, capability) if not isinstance(result, Binary)] == []
 

@@ -37,7 +37,7 @@ class Selector:
 
 
 def _matches(name: str, node: Node) -> bool:
-    op = name.removeprefix("torch.ops.").replace("::", ".")
+    op = name.removeprefix("torch.ops.").removeprefix("pd_op.").replace("::", ".")
     for origin in origins(node):
         if fnmatchcase(origin.module, name) or origin.module.startswith(f"{name}."):
             return True

@@ -172,9 +172,7 @@ class Writer:
         """Fill the template's `{early}`, `{wait}`, `{data}`, `{loop}` and `{late}` lines, and its other fields."""
         sections = self._sections(" ".join(map(str, fields.values())))
         # The next kernel may start once this one has its inputs, and prepares while this one works.
-        first = len(self._pointers) + 2 + len(self._sizes)
-        maps = [_PREFETCH_MAP % (first + 5 * number) for number in range(len(self._matrices))]
-        wait = [*maps, _PREFETCH, "gdc_wait()", "gdc_launch_dependents()"]
+        wait = [_PREFETCH, "gdc_wait()", "gdc_launch_dependents()"]
         sections["wait"] = wait if is_hopper_or_later(self.capability) else []
         filled = {name: "\n".join(lines) for name, lines in sections.items()} | {
             k: _literal(v) for k, v in fields.items()
@@ -255,11 +253,6 @@ tl.inline_asm_elementwise(
     "{{ .reg .pred p; .reg .u32 t; mov.u32 t, %tid.x; setp.eq.u32 p, t, 0; setp.gt.and.s32 p, $2, 0, p; "
     "@p cp.async.bulk.prefetch.L2.global [$1], $2; mov.u32 $0, 0; }}",
     "=r,l,r", [ahead + tl.program_id(0) * share, count], tl.int32, False, 1,
-)"""
-# The copy engine would otherwise fetch a matrix's description on its first use, which is after the wait.
-_PREFETCH_MAP = """tl.inline_asm_elementwise(
-    "{{ .reg .u64 a; mov.b64 a, kernel_param_%d; cvta.param.u64 a, a; prefetch.tensormap [a]; mov.u32 $0, 0; }}",
-    "=r", [], tl.int32, False, 1,
 )"""
 _IMPORTS = """import triton
 import triton.language as tl

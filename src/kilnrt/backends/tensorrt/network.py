@@ -283,11 +283,20 @@ class Network:
             high = x.to(torch.bfloat16).to(torch.float32)
             return high, x - high
         # The builder holds several copies of each constant in host memory, and here there are two for each weight.
-        stays_outside = may_be_input and self.outside is not None and x.constant.numel() >= _LARGE_WEIGHT
+        stays_outside = may_be_input and self._stays_outside(x)
         whole = x.constant.to(self.device if stays_outside else "cpu")
         release(self.graph.weights.memory)
         leading, hold = whole.bfloat16().float(), self._from_outside if stays_outside else self.constant
         return hold(leading), hold(whole - leading)
+
+    def table(self, x: Value) -> Value:
+        """A weight that is only looked up in. The builder can do nothing with it but hold copies."""
+        if not self._stays_outside(x):
+            return x
+        return self.shared(("table", x), lambda: self._from_outside(x.constant.to(self.device)))
+
+    def _stays_outside(self, x: Value) -> bool:
+        return self.outside is not None and x.constant is not None and x.constant.numel() >= _LARGE_WEIGHT
 
     def _from_outside(self, weight: torch.Tensor) -> Value:
         assert self.outside is not None

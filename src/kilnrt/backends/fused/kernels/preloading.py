@@ -116,13 +116,13 @@ class _Preloading(Generator):
             lines["spread"].append(f"{piece} = tl.convert_layout({upright}, LAYOUT)")
         return _TEMPLATE, {name: "\n".join(text) for name, text in lines.items()} | {
             "steps": self.steps, "slots": slots, "rows": tile.rows, "depth": tile.depth, "dtype": dtype,
-            "matrix": self.input_matrix(tile.rows), "top": self.first_row, "start": start,
+            "matrix": self.input_matrix(), "top": self.first_row, "start": start,
             "weight_bytes": 2 * tile.depth * sum(piece.columns for piece in self.accumulators),
             "settle": f"{sums} = warpgroup_mma_wait(0, [{sums}])",
         }  # fmt: skip
 
     def _zeros(self, piece: Accumulator) -> str:
-        rows, columns = (piece.rows, piece.columns)[:: 1 if piece.rows >= 64 else -1]
+        rows, columns = (self.tile.rows, piece.columns)[:: 1 if self.tile.rows >= 64 else -1]
         down = min(self.tile.warps, rows // 16)
         across = self.tile.warps // down
         layout = f"tl.NVMMADistributedLayout([3, 0], [{down}, {across}], [16, {columns // across}, 16])"

@@ -5,7 +5,6 @@ A convolution is the same product with another rule for where a row's elements l
 
 from __future__ import annotations
 
-import textwrap
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -29,10 +28,6 @@ for step in range({steps}):
     {loop}
     {dots}
 """
-# Flattening lets the next tile's loads run during this one's epilogue.
-_RESIDENT = """
-{wait}
-for block in tl.range(tl.program_id(0), {tiles}, tl.num_programs(0), flatten=True):"""
 # The block that finishes last adds the parts, always in the same order, and resets the counter.
 _REDUCTION = """
 {spill}
@@ -63,23 +58,21 @@ class Accumulator:
     """One piece of a tile. `half` is which half of a gated layer it holds."""
 
     half: int
-    top: int
-    rows: int
     left: int
     columns: int
 
     def __str__(self) -> str:
-        return f"sum{self.half}_{self.top}_{self.left}"
+        return f"sum{self.half}_{self.left}"
 
 
 class Generator:
     def __init__(self, schedule: Schedule, task: Task, tile: Tile, gpu: Gpu) -> None:
-        self.task, self.tile, self.gpu, self.product = task, tile, gpu, Product(schedule, task)
+        self.task, self.tile, self.product = task, tile, Product(schedule, task)
         self.writer = writer = Writer(gpu.capability)
         self.values = Values(schedule, task, writer)
         self.row_count = product(self.product.row_shape)
         self.across, self.down = (ceil_div(self.product.width, tile.columns), ceil_div(self.row_count, tile.rows))
-        block = writer.given("block" if tile.resident else "tl.program_id(0)")
+        block = writer.given("tl.program_id(0)")
         self.number, self.split = block // tile.splits, block % tile.splits
         self.first_row, self.first_column = (
             self.number // self.across * tile.rows,
@@ -87,10 +80,7 @@ class Generator:
         )
         self.steps = ceil_div(self.product.depth, tile.depth * tile.splits)
         self.accumulators = [
-            Accumulator(half, *rows, *columns)
-            for rows in pieces(tile.rows)
-            for columns in pieces(tile.columns)
-            for half in range(len(task.accumulators))
+            Accumulator(half, *columns) for columns in pieces(tile.columns) for half in range(len(task.accumulators))
         ]
 
     def kernel(self) -> Kernel:
@@ -101,20 +91,17 @@ class Generator:
         template += "{late}" if tile.splits == 1 else _REDUCTION
         fields |= {} if tile.splits == 1 else self._reduction()
         blocks = product([self.down, self.across, tile.splits])
-        if tile.resident:
-            template = _RESIDENT + textwrap.indent(template.replace("{wait}\n", ""), "    ")
-            fields["tiles"], blocks = writer.size(blocks), tile.resident * self.gpu.processors
         return replace(writer.finish(template, blocks, tile.warps, tile.stages, **fields), registers=tile.registers)
 
     def summation(self) -> tuple[str, dict[str, Any]]:
         """The template that fills the accumulators, and its fields."""
-        zeros = (f"{piece} = tl.zeros(({piece.rows}, {piece.columns}), tl.float32)" for piece in self.accumulators)
+        zeros = (f"{s} = tl.zeros(({self.tile.rows}, {s.columns}), tl.float32)" for s in self.accumulators)
         return _LOOP, {"zeros": "\n".join(zeros), "steps": self.steps, "dots": "\n".join(self._dots())}
 
-    def input_matrix(self, rows: int) -> str:
-        shape = self.product
+    def input_matrix(self) -> str:
+        shape, tile = self.product, self.tile
         assert shape.plain
-        return self.writer.matrix(shape.plain.buffer, shape.dtype, (self.row_count, shape.depth), rows, self.tile.depth)
+        return self.writer.matrix(shape.plain.buffer, shape.dtype, (self.row_count, shape.depth), tile.rows, tile.depth)
 
     def weight_matrix(self, columns: int) -> str:
         shape = self.product
@@ -132,12 +119,11 @@ class Generator:
         def copied(matrix: str, top: Index) -> Term:
             return writer.let(f"{matrix}.load([{{}}, {{}}])", top, start)
 
+        if tile.bulk and shape.plain:
+            left = copied(self.input_matrix(), self.first_row)
+        else:
+            left = writer.let(f"tl.broadcast_to({{}}, ({tile.rows}, {tile.depth}))", self._left(step, reach))
         for piece in self.accumulators:
-            if tile.bulk and shape.plain:
-                left = copied(self.input_matrix(piece.rows), self.first_row + piece.top)
-            else:
-                left = self._left(piece, step, reach)
-                left = writer.let(f"tl.broadcast_to({{}}, ({piece.rows}, {tile.depth}))", left)
             if tile.bulk:
                 right = copied(self.weight_matrix(piece.columns), self.first_weight(piece))
             else:
@@ -148,10 +134,10 @@ class Generator:
             lines.append(f"{piece} = tl.dot({left}, tl.trans({right}), {piece}{dot_precision(shape.node)})")
         return lines
 
-    def _left(self, piece: Accumulator, step: Index, reach: int) -> Term:
+    def _left(self, step: Index, reach: int) -> Term:
         """The tile of the input for one step of the sum."""
         shape, values, writer, depth = self.product, self.values, self.writer, self.tile.depth
-        index = shape.row_index(values, self._rows(piece))
+        index = shape.row_index(values, self._rows())
         along = writer.columns(step * depth, depth, shape.depth, tile=reach)
         if shape.is_linear:
             node, index = values.through_views(shape.source, [*index, along])  # type: ignore[assignment]
@@ -166,16 +152,15 @@ class Generator:
         position, inside = values.tap(shape.node, [index[0], 0, *index[1:]], taps)
         return values.narrow(shape.source, [index[0], channel, *position], inside + along.bounds)
 
-    def _rows(self, piece: Accumulator, *tags: str) -> Term:
-        limit = self.writer.size(self.row_count)
-        return self.writer.rows(self.first_row + piece.top, piece.rows, limit, *tags, tile=self.tile.rows)
+    def _rows(self, *tags: str) -> Term:
+        return self.writer.rows(self.first_row, self.tile.rows, self.writer.size(self.row_count), *tags)
 
     def _epilogue(self, piece: Accumulator) -> None:
         first, width = piece.left, piece.columns
         task, tile, shape, values, writer = self.task, self.tile, self.product, self.values, self.writer
         results = tile.rows * tile.columns * len(task.accumulators) // (32 * tile.warps)
         tags = () if results <= _EARLY_ELEMENTS else (LATE,)
-        row = self._rows(piece, *tags)
+        row = self._rows(*tags)
         column = writer.columns(self.first_column + first, width, shape.width, *tags, tile=tile.columns)
         index = shape.row_index(values, row)
         index.insert(len(index) if shape.is_linear else 1, column)
@@ -207,14 +192,14 @@ class Generator:
         spill, gather, offset = [], [], 0
         for piece in self.accumulators:
             name, width = str(piece), piece.columns
-            within = f"{offset} + tl.arange(0, {piece.rows})[:, None] * {width} + tl.arange(0, {width})[None, :]"
+            within = f"{offset} + tl.arange(0, {tile.rows})[:, None] * {width} + tl.arange(0, {width})[None, :]"
             spill.append(f"tl.store({parts} + tl.program_id(0) * {size} + {within}, {name})")
             places = (
                 f"{parts} + ({self.number} * {tile.splits} + {split}) * {size} + {within}"
                 for split in range(tile.splits)
             )
             gather.append(f"{name} = " + " + ".join(f'tl.load({place}, cache_modifier=".cg")' for place in places))
-            offset += piece.rows * width
+            offset += tile.rows * width
         return {
             "spill": "\n".join(spill),
             "gather": "\n".join(gather),

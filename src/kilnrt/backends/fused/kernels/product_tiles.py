@@ -54,24 +54,21 @@ def candidates(schedule: Schedule, task: Task, gpu: Gpu) -> list[Tile]:
     shapes = [
         (rows, columns, splits)
         for rows, columns, splits in itertools.product(
-            (16, 32, 64, 128, 192, 256), (16, 32, 48, 64, 96, 128, 192, 256), (1, 2, 3, 4, 6, 8)
+            (16, 32, 64, 128, 256), (16, 32, 48, 64, 96, 128, 192, 256), (1, 2, 3, 4, 6, 8)
         )
         if rows <= max(power_of_two(height), 16)
         and (rows <= 128 or product.is_linear or product.channels % 8 == 0)
-        and (columns % 3 or (product.width % columns == 0 and 64 <= rows <= 192))
-        and (rows % 3 or (product.plain and columns >= 128))
+        and (columns % 3 or (product.width % columns == 0 and 64 <= rows <= 128))
         and (columns < 256 or rows == 128)
         and narrowest <= pieces(columns)[-1][1]
         and columns <= max(power_of_two(product.width), narrowest)
-        and rows * columns * halves * item <= 192 * 192 * 2
+        and rows * columns * halves * item <= 128 * 256 * 2
         and (splits == 1 or (product.depth >= 128 * splits and blocks(rows, columns, splits) <= 2 * gpu.processors))
     ]
     ranked = sorted(shapes, key=cost)
     # The model knows least about splitting, so both kinds are always timed.
     whole = [shape for shape in ranked if shape[2] == 1][: SHAPES_TO_TIME // 2]
     chosen = sorted(list(dict.fromkeys(whole + ranked))[:SHAPES_TO_TIME], key=cost)
-    if blocks(128, 128, 1) > gpu.processors:  # The model is too rough to weigh large tiles against small ones.
-        chosen += [shape for shape in ranked if shape[0] * shape[1] * halves > 128 * 128][:3]
     tiles = [tile for shape in chosen for tile in _pipelines(product, halves, *shape, blocks(*shape), gpu)]
     if gpu.capability == 90 and product.plain and item == 2:
         few = [shape for shape in shapes if blocks(*shape) <= gpu.processors]
@@ -82,10 +79,10 @@ def candidates(schedule: Schedule, task: Task, gpu: Gpu) -> list[Tile]:
 def _preloading(product: Product, halves: int, shapes: list[tuple[int, int, int]], gpu: Gpu) -> Iterator[Tile]:
     """The weights are on chip in time, so what counts is the input, and reading both for the tensor cores."""
 
-    def tile(shape: tuple[int, int, int], room: int) -> Tile | None:
+    def tile(shape: tuple[int, int, int], deepest: int) -> Tile | None:
         rows, columns, splits = shape
-        part = ceil_div(product.depth, splits)
-        depth = 128 if part % 128 == 0 and part > 256 else 64
+        part, room = ceil_div(product.depth, splits), gpu.shared_bytes - _RESERVED_BYTES
+        depth = next((step for step in (256, 128) if step <= deepest and part % step == 0), 64)
         steps = ceil_div(part, depth)
         slots = min((room - 2 * steps * depth * columns * halves) // (2 * rows * depth), steps)
         enough = slots == steps or 2 * slots * rows * depth >= _BYTES_IN_FLIGHT
@@ -101,9 +98,8 @@ def _preloading(product: Product, halves: int, shapes: list[tuple[int, int, int]
         moving = 2 * depth * (max(rows / _BYTES, reading) + _LATE_SHARE * columns * halves / _BYTES)
         return moving + results / _RESULTS + _reducing(splits, results)
 
-    whole, half = (gpu.shared_bytes // together - _RESERVED_BYTES // 2 for together in (1, 2))
-    for shape in sorted((shape for shape in shapes if tile(shape, whole)), key=cost)[:PRELOADING_SHAPES_TO_TIME]:
-        yield from filter(None, (tile(shape, whole), tile(shape, half)))
+    for shape in sorted((shape for shape in shapes if tile(shape, 128)), key=cost)[:PRELOADING_SHAPES_TO_TIME]:
+        yield from filter(None, (tile(shape, 128), tile(shape, 256)))
 
 
 def _reducing(splits: int, results: int) -> float:
@@ -139,14 +135,10 @@ def _pipelines(
         # A block alone leaves the tensor cores idle at each barrier, so two or three share them.
         deepest = 128 // product.dtype.itemsize
         if results > 128 * 128:
-            yield (tile := pipelined(deepest, 1, 8, True))
-            if blocks > gpu.processors and splits == 1 and columns < 256:
-                yield replace(tile, resident=1)
+            yield pipelined(deepest, 1, 8, True)
         elif rows >= 128:
             yield pipelined(deepest, 2, 8, plain, 128)
-            yield (tile := pipelined(deepest, 2, 4, True))
-            if blocks > 2 * gpu.processors and results == 128 * 128:
-                yield replace(pipelined(deepest, 1, 8, True), resident=1)
+            yield pipelined(deepest, 2, 4, True)
         else:
             yield pipelined(deepest, 2, 4, True)
             if results <= 64 * 128:

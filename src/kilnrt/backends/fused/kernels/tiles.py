@@ -27,7 +27,7 @@ class Tile:
     `bulk` reads through Hopper's copy engine. `alone` asks for over half of the shared memory: blocks that
     start early would otherwise crowd onto the multiprocessors that the previous kernel left idle.
     `preloads` brings all of a block's weights on chip before the previous kernel ends, and leaves `stages` to
-    the input. With `resident`, that many blocks for each multiprocessor take all the tiles in turn.
+    the input.
     """
 
     rows: int
@@ -40,7 +40,6 @@ class Tile:
     bulk: bool = False
     alone: bool = False
     preloads: bool = False
-    resident: int = 0
 
 
 def write(

@@ -23,7 +23,7 @@ def with_an_axis(net: Network, x: Value) -> Value:
 
 @converter(aten.embedding.default)
 def embedding(net: Network, table: Value, indices: Value, *_: Any) -> Value:
-    return take(net, table, indices, 0)
+    return take(net, net.table(table), indices, 0)
 
 
 @converter(aten.index_select.default)
