@@ -10,12 +10,12 @@ from kilnrt.backends.fused.kernels.tiles import Gpu
 from kilnrt.backends.fused.lowering import Lowering
 from kilnrt.compiled.compiling import prepare
 from kilnrt.core.events import Events
-from kilnrt.core.options import Op, Place, Resulttions
+from kilnrt.core.options import Options
 from kilnrt.planner.plan import split
 from kilnrt.profiler.engine_layers import engine_parts
 from kilnrt.profiler.parts import Outline, rows_of
 from kilnrt.profiler.trace import Activity, own_times
-from kilnrt.runtime.outline import Op
+from kilnrt.runtime.outline import Op, Place, Result
 
 
 def test_overlapping_kernels_are_not_counted_twice():
