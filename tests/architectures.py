@@ -143,7 +143,7 @@ def create(name, device):
     torch.manual_seed(0)
     architecture = ARCHITECTURES[name]
     with torch.device(device):
-        model = architecture.make().eval()
+        model = architecture.make().to(device).eval()
     for module in model.modules():
         if isinstance(module, nn.Conv2d | nn.ConvTranspose2d):  # As drawn, some let only their biases through.
             nn.init.kaiming_normal_(module.weight, nonlinearity="linear")

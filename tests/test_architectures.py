@@ -31,7 +31,7 @@ def test_the_engine_builds(name):
 @pytest.mark.parametrize("name", ARCHITECTURES)
 def test_one_engine_matches_the_source(name):
     model = create(name, "cuda")
-    fast = compile_on("cuda", model, ARCHITECTURES[name].inputs, precision="fp16")
+    fast = compile_on("cuda", model, ARCHITECTURES[name].inputs, precision="fp16", cuda_graphs=0)
     assert_one_engine(fast.report)
     for sizes in dict.fromkeys(map(fast.signature.corner, ("opt", "min", "max"))):
         given = dict(zip(fast.signature.arguments, fast.synthetic_inputs(sizes), strict=True))

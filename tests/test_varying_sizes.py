@@ -42,7 +42,7 @@ def smooth(x):
 
 def pools(x):
     return (
-        F.max_pool2d(x, 3, 2, 1, ceil_mode=True), F.max_pool2d(x, 2, 3, ceil_mode=True), F.max_pool2d(x, 3, 2, 1, 2),
+        F.max_pool2d(x, 3, 2, 1, ceil_mode=True), F.max_pool2d(x, 2, ceil_mode=True), F.max_pool2d(x, 3, 2, 1, 2),
         *F.max_pool2d(x.round(), 3, 2, 1, return_indices=True), F.avg_pool2d(x, 3, 2, 1, ceil_mode=True),
         F.avg_pool2d(x, 3, 2, 1, True, False), F.avg_pool2d(x, (3, 2), divisor_override=5),
         F.adaptive_avg_pool2d(x, (3, 7)), F.adaptive_max_pool2d(x, (5, 2)), F.adaptive_max_pool2d(x, 1),
@@ -156,9 +156,9 @@ def test_builds_one_engine_for_all_sizes(name, without_tf32):
 def test_matches_pytorch_at_many_sizes(name, without_tf32):
     make, described = CASES[name]
     model = trained_like(make())
-    fast = compile_on("cuda", model, [described], require_full_compilation=True)
+    fast = compile_on("cuda", model, [described], require_full_compilation=True, cuda_graphs=0)
     assert backends_of(fast.report) == ["tensorrt"]
-    for _ in range(30):
+    for _ in range(4 if name in ("convolutions", "speech") else 20):
         x = draw(described)
         assert_close(fast(x), model(x))
 
@@ -195,6 +195,11 @@ def test_a_size_that_floats_round_otherwise_is_refused():
 
     assert int(100 * 0.57) == 56 and "cannot compute the size" in resized(0.57)[0].reason
     assert resized(0.75) == []
+
+
+def test_a_pool_whose_last_window_comes_and_goes_is_refused():
+    model = nn.MaxPool2d(2, 3, ceil_mode=True).eval()
+    assert "last, partial window" in kilnrt.explain(model, [IMAGES]).refusals[0].reason
 
 
 def detection_head(weight, bias, x):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
+from copy import copy
 from functools import partial
 from typing import Any
 
@@ -15,7 +16,7 @@ from kilnrt.backends.tensorrt.converters.convolution import as_image, per_axis
 from kilnrt.backends.tensorrt.network import Network
 from kilnrt.backends.tensorrt.registry import converter
 from kilnrt.backends.tensorrt.value import Size, Value
-from kilnrt.ir.nodes import arguments, aten, tensors
+from kilnrt.ir.nodes import arguments, aten, is_op, tensors
 
 _MAX_WINDOW = 100_000  # TensorRT's limit on the elements in one.
 Windows = Iterator[tuple[int, Value, Value]]  # An axis, each window's positions on it, and which of them count.
@@ -51,6 +52,15 @@ class _Pool:
             post_padding=per_axis(after, rank, 0),
             average_count_excludes_padding=not counts_padding,
         ))  # fmt: skip
+
+    def maxima(self, rounds_up: bool = False) -> Value:
+        """The layer drops NaN, so a second one looks for it, but not in a convolution's rectified result."""
+        best, source = self.layer("MAX", rounds_up), self.net.node.all_input_nodes[0]
+        if is_op(source, aten.relu.default) and is_op(source.args[0], aten.convolution.default):
+            return best
+        flags = copy(self)
+        flags.x = self.x.is_nan().to(self.x.dtype)
+        return self.net.where(flags.layer("MAX", rounds_up) > 0, math.nan, best)
 
     def windows(self) -> Windows:
         for index in range(-1, -self.rank - 1, -1):
@@ -105,7 +115,7 @@ def _count(net: Network, counts: Value) -> Value:
 def max_pool(rank: int, with_places: bool, net: Network, x: Value, *settings: Any) -> Any:
     pool = _Pool(net, x, rank, *settings[:4])
     if pool.fits_the_layer and x.dtype.is_floating_point and not with_places:
-        return pool.layer("MAX", settings[4])
+        return pool.maxima(settings[4])
     return _maxima(net, x, pool.windows(), with_places)
 
 
@@ -147,11 +157,22 @@ def adaptive_maximum(rank: int, net: Network, x: Value, _: Any) -> Any:
     if net.shape[-rank:] == [1] * rank:
         return net.extreme("MAX", x, range(-rank, 0), True), None
     pool = _even_pool(net, x, net.shape[-rank:])
-    return pool.layer("MAX") if pool else _maxima(net, x, _adaptive_windows(net, x, rank), False), None
+    return pool.maxima() if pool else _maxima(net, x, _adaptive_windows(net, x, rank), False), None
 
 
 def _floats_only(node: Node) -> str | None:
-    return None if next(tensors(node)).is_floating_point() else "TensorRT does not average integers"
+    return _steady_count(node) if next(tensors(node)).is_floating_point() else "TensorRT does not average integers"
+
+
+def _steady_count(node: Node) -> str | None:
+    """torch's formula for the size holds only for inputs like the traced one, if some lose their last window."""
+    given, x = arguments(node), next(tensors(node.all_input_nodes[0]))
+    rank = int(str(node.target).split("pool")[1][0])
+    settings = given["kernel_size"], given["stride"] or given["kernel_size"], given["padding"]
+    for size, width, step, pad in zip(x.shape[-rank:], *(per_axis(s, rank) for s in settings), strict=True):
+        if given["ceil_mode"] and pad + step > width and not isinstance(size, int):
+            return "whether it has a last, partial window varies with the input"
+    return None
 
 
 def _reaches_the_input(node: Node) -> str | None:
@@ -159,7 +180,7 @@ def _reaches_the_input(node: Node) -> str | None:
     given, x = arguments(node), next(tensors(node.all_input_nodes[0]))
     sizes = [size for size in x.shape[-len(given["dilation"]) :] if isinstance(size, int)]
     skips = any(given["padding"]) and max(given["dilation"]) > min(sizes, default=math.inf)
-    return "its dilation can step over the whole input" if skips else None
+    return "its dilation can step over the whole input" if skips else _steady_count(node)
 
 
 for _rank in (1, 2, 3):

@@ -15,6 +15,7 @@ from kilnrt.backends.tensorrt.network import Network
 from kilnrt.backends.tensorrt.registry import converter
 from kilnrt.backends.tensorrt.value import Operand, Size, Value
 from kilnrt.ir.nodes import arguments, aten, is_multiple, value
+from kilnrt.torch_private import is_certain
 
 _FRACTION_BITS = 36  # Enough to magnify 4096 times, and int64 still holds a length of 2**26.
 Filter = Callable[[Network, Value], Value]
@@ -93,12 +94,14 @@ def _cubic(a: float, net: Network, distance: Value) -> Value:
 
 
 def interpolate(mode: str, net: Network, x: Value, _: Any, aligns_corners: bool, *__: Any) -> Value:
-    axes = list(_axes(net, x))
-    if axes and (aligns_corners or not any(axis.factor for axis in axes)):
+    """TensorRT for RTX 1.6 spoils a shared input if its layer skips elements, so the layer only enlarges."""
+    axes, before, after = list(_axes(net, x)), value(net.node.args[0]).shape, value(net.node).shape
+    if axes and all(is_certain(after[a.index] >= before[a.index]) and (aligns_corners or not a.factor) for a in axes):
         return _layer(net, x, mode, "ALIGN_CORNERS" if aligns_corners else "HALF_PIXEL")
     taps, weigh = ([0, 1], _triangle) if mode == "LINEAR" else ([-1, 0, 1, 2], partial(_cubic, -0.75))
+    half = 0.0 if aligns_corners else 0.5
     for axis in axes:
-        places = (counting(net, axis.count, 0, 2).to(torch.float32) + 0.5) * axis.step(net) - 0.5
+        places = (counting(net, axis.count, 0, 2).to(torch.float32) + half) * axis.step(net, aligns_corners) - half
         neighbours = net.unary("FLOOR", places) + net.constant(taps, torch.float32)
         seen = take(net, x, clamped(net, neighbours.to(torch.int64), 0, axis.size - 1), axis.index)
         shares = lined_up(net, weigh(net, net.unary("ABS", neighbours - places)), axis.index, seen.ndim)
