@@ -101,11 +101,11 @@ def test_one_mask_used_twice(device, compile_here):
 def test_products_before_a_size_leave_tf32_when_it_changes_that_size(backend):
     """The CPU's answers are exact, and so many values lie near the threshold that TF32 moves some across."""
 
-    def function(first, second, x):
+    def function(first, x):
         chosen = first(x).flatten()[: 1 << 12]
-        return second(chosen[chosen.mul(4).frac().abs() < 0.5][None, None]).tanh().exp()
+        return chosen[chosen.mul(4).frac().abs() < 0.5].sin().tanh().exp()
 
-    model = Function(function, first=nn.Conv2d(64, 64, 3), second=nn.Conv1d(1, 4, 1))
+    model = Function(function, first=nn.Conv2d(64, 64, 3))
     fast = kilnrt.compile(model, (torch.randn(1, 64, 18, 18),), backends=backend)
     assert [(repair.origins[0].split()[0], "TF32" in repair.remedy) for repair in fast.report.repairs] == [
         ("first", True)

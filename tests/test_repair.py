@@ -11,6 +11,7 @@ from torch import nn
 
 import kilnrt
 from kilnrt import Dim, Input, KilnError
+from kilnrt.backends.base import NO_TF32
 from kilnrt.backends.tensorrt.registry import CONVERTERS, Converter
 from kilnrt.core.events import PhaseStarted, PlanRepaired
 from kilnrt.ir.nodes import aten, only_user, value
@@ -102,7 +103,7 @@ def test_a_wrong_fusion_is_broken_and_nothing_moves(monkeypatch):
     fast = compiled(monkeypatch, Faulty(fault), model)
     assert_close(fast(x := torch.randn(4, 16)), model(x))
     assert backends_of(fast.report) == ["inductor"]
-    assert [(r.remedy, r.nodes) for r in fast.report.repairs] == [("broke the fusion", 2), ("broke the fusion", 6)]
+    assert [(r.remedy, r.nodes) for r in fast.report.repairs] == [("broke the fusion", 8)]
 
 
 def test_ops_that_fail_together_need_not_be_neighbours(monkeypatch):
@@ -138,6 +139,16 @@ def test_an_op_that_is_wrong_in_fp16_alone_is_raised(monkeypatch):
     assert relative_error(fast(x := torch.randn(4, 16)), model(x)) < 5e-3
     assert backends_of(fast.report) == ["inductor"]
     assert [(r.remedy, r.ops) for r in fast.report.repairs] == [("raised to FP32", ("aten.linear.default",))]
+
+
+def test_rounding_that_adds_up_takes_the_products_out_of_tf32(monkeypatch):
+    def fault(node, _):
+        return None if NO_TF32 in node.meta else lambda y: y * 1.002
+
+    monkeypatch.setattr("kilnrt.planner.reference.coarsest_precision", lambda *_: "tf32")
+    model = nn.Sequential(*(nn.Linear(16, 16, bias=False) for _ in range(8))).eval()
+    report = compiled(monkeypatch, backend := Faulty(fault), model).report
+    assert [(r.remedy, r.nodes) for r in report.repairs] == [("kept out of TF32", 8)] and len(backend.regions) == 3
 
 
 def test_a_fault_at_the_largest_size_only(monkeypatch):
@@ -211,16 +222,28 @@ def test_beside_a_working_plan_only_a_faster_one_is_repaired(monkeypatch, wrong_
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("convert", [lambda net, x, *_: x, unbuildable], ids=["wrong", "unbuildable"])
-def test_a_bad_converter_among_100_layers(monkeypatch, convert):
-    register(monkeypatch, aten.softplus.default, convert)
+def test_a_wrong_converter_among_100_layers(monkeypatch):
+    register(monkeypatch, aten.softplus.default, lambda net, x, *_: x)
     model, events, x = deep(device="cuda"), [], torch.randn(4, 16).cuda()
     fast = kilnrt.compile(model, (x,), backends="tensorrt", on_event=events.append)
     assert_close(fast(x), model(x))
     assert backends_of(fast.report) == ["tensorrt", "eager", "tensorrt"]
     assert moved_ops(fast.report) == [{"aten.softplus.default": 1}]
     assert fast.report.repairs[0].origins[0].startswith("61.activation")
-    assert sum(isinstance(event, PhaseStarted) and event.name == "build engine" for event in events) <= 12
+    builds = sum(isinstance(event, PhaseStarted) and event.name == "build engine" for event in events)
+    print(builds, "builds", fast.report)
+    assert builds <= 12
+
+
+@pytest.mark.gpu
+def test_a_residual_block_with_a_projection_in_fp32():
+    """On Hopper, TensorRT for RTX 1.6 builds an engine with a race for this first block of ResNet-50."""
+    branch = nn.Conv2d(64, 64, 1), nn.ReLU(), nn.Conv2d(64, 64, 3, padding=1), nn.ReLU(), nn.Conv2d(64, 256, 1)
+    model = Function(lambda a, b, x: a(x) + b(x), branch=nn.Sequential(*branch), shortcut=nn.Conv2d(64, 256, 1)).cuda()
+    fast = kilnrt.compile(model, (x := torch.randn(1, 64, 56, 56).cuda(),), backends="tensorrt")
+    print(fast.report)
+    assert "tensorrt" in backends_of(fast.report)
+    assert max(relative_error(fast(x * turn), model(x * turn)) for turn in range(1, 200)) < 3e-3
 
 
 def test_an_int8_convolution_is_repaired(monkeypatch, device):

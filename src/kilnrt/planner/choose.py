@@ -306,7 +306,7 @@ class Planner:
             self._wrong |= isinstance(error, VerificationError)
             row.outcome, row.reason = "dropped", summary(error)
             failure = candidate.partition and Failure(candidate.partition, candidate.plan, error)
-            if self._options.repair and failure and (row.name != "eager" or failure.rounded_products(self._checks)):
+            if self._options.repair and failure and (row.name != "eager" or failure.tf32_products(self._checks)):
                 candidate.failure = failure
             else:
                 candidate.plan = None

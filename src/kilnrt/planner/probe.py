@@ -59,11 +59,14 @@ class Probe:
         return evaluate(leading_to(graph, results), given, self._sizes, self._eager)
 
     def error(self, graph: Graph, region: Region, step: Step | None = None) -> float:
-        """The worst error among a region's results, given the right inputs."""
+        return max(self.errors(graph, region, step))
+
+    def errors(self, graph: Graph, region: Region, step: Step | None = None) -> list[float]:
+        """For each of several runs, the worst error among a region's results, given the right inputs."""
         given = self._given(graph, region)
         wanted = self._expected(graph, region.nodes, region.outputs, given)
         runs = self._runs(region, step or build_step(region, self._target), given)
-        return max(_distance(region.nodes, wanted, results) for results in runs)
+        return [_distance(region.nodes, wanted, results) for results in runs]
 
     def own_errors(self, graph: Graph, backend: str, nodes: Sequence[Node]) -> dict[Node, float]:
         """What each operation adds by itself: PyTorch repeats it on the values that the back end gave it."""

@@ -69,8 +69,11 @@ def rounded_before_sizes(graph: Graph, *ops: Any) -> list[Node]:
         is_first = graph.depends_on_data(node) and not any(map(graph.depends_on_data, node.all_input_nodes))
         return is_first or DECIDES_SIZE in node.meta
 
-    before = ancestors(filter(decides, graph.calls(*ops)))
-    return [n for n in before if is_op(n, *_PRODUCTS) and value(n).dtype == torch.float32 and NO_TF32 not in n.meta]
+    return tf32_products(ancestors(filter(decides, graph.calls(*ops))))
+
+
+def tf32_products(nodes: Sequence[Node]) -> list[Node]:
+    return [n for n in nodes if is_op(n, *_PRODUCTS) and value(n).dtype == torch.float32 and NO_TF32 not in n.meta]
 
 
 def forbid_tf32(nodes: Sequence[Node]) -> None:

@@ -37,6 +37,8 @@ _REPEATED = 3
 _MAX_PATTERN = 32
 # A part is at fault if it shows this share of its region's error.
 _SHARE = 1 / 8
+# Rounding that adds up stays within this many times the cap of the tolerance.
+_ROUNDING = 3
 
 
 @dataclass
@@ -47,20 +49,28 @@ class Failure:
     plan: Plan | None
     error: Exception
 
-    def rounded_products(self, checks: Checks) -> list[Node]:
-        """The first suspects, and the only ones in an eager plan."""
-        is_rounding = isinstance(self.error, Mismatch) and checks.precision == "tf32"
-        return remedies.rounded_before_sizes(self.partition.graph) if is_rounding else []
+    def tf32_products(self, checks: Checks) -> list[Node]:
+        """Those that a wrong answer could be owed to. They are all that can be repaired in an eager plan."""
+        is_possible = isinstance(self.error, Mismatch) and checks.precision == "tf32"
+        return remedies.tf32_products(self.partition.graph.calls()) if is_possible else []
+
+
+class _NoFault(BuildError):
+    """Every compiled part agrees with PyTorch, or PyTorch is wrong too."""
 
 
 @dataclass
 class _Fault:
-    """Without a `probe`, the region fails to build or to load. With one, its error is over `limit`."""
+    """Without a `probe`, the region fails to build or to load. With one, its error is over `limit`.
+
+    An error `may_be_rounding` if it is small, and the same on every run.
+    """
 
     region: Region
     description: str
     probe: Probe | None = None
     limit: float = 0.0
+    may_be_rounding: bool = False
 
 
 class Repairer:
@@ -72,7 +82,7 @@ class Repairer:
         self._plan, self._checks, self._target = plan, checks, target
         self._eager = Target(target.device, target.options, target.events)
         self._rounds = self._probes = self._passed = 0
-        self._patterns: dict[Any, set[Node]] = {}
+        self._patterns: set[Any] = set()
 
     @property
     def is_spent(self) -> bool:
@@ -84,24 +94,35 @@ class Repairer:
         if self._rounds > _MAX_ROUNDS:
             raise BuildError(f"it still fails after {_MAX_ROUNDS} repairs")
         graph, options = failure.partition.graph, self._target.options
-        if products := failure.rounded_products(self._checks):
-            remedies.forbid_tf32(products)
-            self._record(products, summary(failure.error), "kept out of TF32, since a size depends on it")
-            return failure.partition
-        fault = self._locate(failure)
+        products = failure.tf32_products(self._checks)
+        if products and (before_sizes := remedies.rounded_before_sizes(graph)):
+            return self._without_tf32(failure, before_sizes)
+        try:
+            fault = self._locate(failure)
+        except _NoFault:
+            if not products:
+                raise
+            return self._without_tf32(failure, products)
         nodes = operations(fault.region.nodes)
         guilty, suspects = (
             (self._wrong_alone(graph, fault, nodes), []) if fault.probe else self._unbuildable(graph, fault, nodes)
         )
         if guilty:
-            self._cure(graph, fault, guilty, [], alone=True)
+            self._cure(graph, fault, guilty, alone=True)
+        elif products and fault.may_be_rounding and (own := remedies.tf32_products(nodes)):
+            return self._without_tf32(failure, own)
         else:
             suspects = suspects or self._fewest(graph, fault, nodes)
-            self._cure(graph, fault, suspects, self._twins(graph, suspects), alone=len(suspects) == 1)
+            self._cure(graph, fault, suspects, alone=len(suspects) == 1)
         parts = arrange(graph, backends_in(self._plan, options), options)
         if all(region.backend == "eager" for region in parts.regions):
             raise BuildError("the time to narrow it ran out" if self.is_spent else "no part of the model would be left")
         return parts
+
+    def _without_tf32(self, failure: Failure, products: list[Node]) -> Partition:
+        remedies.forbid_tf32(products)
+        self._record(products, summary(failure.error), "kept out of TF32")
+        return failure.partition
 
     def _locate(self, failure: Failure) -> _Fault:
         error, plan, checks = failure.error, failure.plan, self._checks
@@ -116,12 +137,14 @@ class Repairer:
             try:
                 checks.verify(check, lambda *_, probe=probe: probe.values(graph, graph.outputs), device)
             except Exception:
-                raise BuildError("PyTorch fails on the same graph too") from None
-            errors = {region: self._error(probe.error, graph, region, step) for region, step in compiled_steps(plan)}
+                raise _NoFault("PyTorch fails on the same graph too") from None
+            steps = dict(compiled_steps(plan))
+            errors = {region: self._error(probe.error, graph, region, step) for region, step in steps.items()}
             if errors and (worst := max(errors.values())) > floor:
                 region = max(errors, key=errors.__getitem__)
-                return _Fault(region, summary(error), probe, min(max(worst * _SHARE, floor), cap))
-        raise BuildError("no part of it is wrong by itself")
+                is_steady = worst <= _ROUNDING * cap and min(probe.errors(graph, region, steps[region])) > worst * 0.8
+                return _Fault(region, summary(error), probe, min(max(worst * _SHARE, floor), cap), is_steady)
+        raise _NoFault("no part of it is wrong by itself")
 
     def _wrong_alone(self, graph: Graph, fault: _Fault, nodes: list[Node]) -> list[Node]:
         """One build with every value exposed finds each wrong op. It hides a wrong fusion."""
@@ -158,33 +181,31 @@ class Repairer:
     def _fewest(self, graph: Graph, fault: _Fault, nodes: list[Node]) -> list[Node]:
         return fewest(nodes, lambda some: not self.is_spent and self._fails(graph, fault, some))
 
-    def _twins(self, graph: Graph, nodes: list[Node]) -> list[Node]:
-        """The other nodes that are wired as these are, once such a pattern has failed twice: the model repeats it."""
-        if len(nodes) > _MAX_PATTERN:
-            return []
-        pattern = _pattern(nodes[-1], set(nodes))
-        is_new = pattern not in self._patterns
-        self._patterns.setdefault(pattern, set()).add(nodes[-1])
-        ends = [] if is_new else [n for n in graph.calls(nodes[-1].target) if n not in self._patterns[pattern]]
-        return [twin for end in ends for twin in _matched(end, pattern) or ()]
+    def _cure(self, graph: Graph, fault: _Fault, nodes: list[Node], alone: bool) -> None:
+        """A model repeats its blocks, and a race may not have shown in each yet.
 
-    def _cure(self, graph: Graph, fault: _Fault, nodes: Sequence[Node], twins: list[Node], alone: bool) -> None:
+        So a remedy goes to all nodes that are wired like these. But those are moved only once a second has failed.
+        """
+        pattern = None if alone or len(nodes) > _MAX_PATTERN else _pattern(nodes[-1], set(nodes))
+        twins = [twin for end in graph.calls(nodes[-1].target) if pattern for twin in _matched(end, pattern) or ()]
         backend, everywhere = fault.region.backend, sorted({*nodes, *twins})
         options = {
             "broke the fusion": None if alone else remedies.break_fusion,
             "raised to FP32": remedies.raise_precision if remedies.can_raise_precision(everywhere) else None,
         }
-        for remedy, change in options.items():  # noqa: B007
+        is_repeated = pattern is not None and pattern in self._patterns
+        self._patterns.add(pattern)
+        for remedy, change in options.items():
             if change and not self.is_spent and self._helps(graph, fault, nodes, change):
+                self._record(everywhere, fault.description, remedy)
                 change(graph, everywhere)
-                break
-        else:
-            if self._target.options.require_full_compilation:
-                culprit = f"{op_name(nodes[0])} in {where(nodes[0])}"
-                raise BuildError(f"{culprit} is at fault, and require_full_compilation keeps it there")
-            remedy = f"moved out of {backend}"
-            remedies.bar(everywhere, backend, "it was moved to repair the plan")
-        self._record(everywhere, fault.description, remedy)
+                return
+        if self._target.options.require_full_compilation:
+            culprit = f"{op_name(nodes[0])} in {where(nodes[0])}"
+            raise BuildError(f"{culprit} is at fault, and require_full_compilation keeps it there")
+        moved = everywhere if is_repeated else nodes
+        remedies.bar(moved, backend, "it was moved to repair the plan")
+        self._record(moved, fault.description, f"moved out of {backend}")
 
     def _record(self, nodes: Sequence[Node], fault: str, remedy: str) -> None:
         ops, origins = (tuple(dict.fromkeys(map(name, nodes))) for name in (op_name, where))
