@@ -36,6 +36,7 @@ class EngineLayout:
     outputs: tuple[Binding, ...]
     dla_core: int | None = None
     outline: tuple[Op, ...] = ()
+    branches: bool = False
 
 
 @dataclass
@@ -150,5 +151,9 @@ class EngineStep:
             # Running on would write past the end of the output.
             if found != expected and (None not in expected or min(found, default=0) < 0):
                 raise self.library.failure(f"computed the shape {found} where {expected} is right")
-        context.scratch_bytes = max(context.handle.update_device_memory_size_for_shapes(), 256)
+        if self.layout.branches:  # TensorRT for RTX 1.6 then gives an arbitrary size for particular shapes.
+            needed = self.engine.device_memory_size_v2
+        else:
+            needed = context.handle.update_device_memory_size_for_shapes()
+        context.scratch_bytes = max(needed, 256)
         context.sizes = sizes

@@ -57,7 +57,8 @@ def translate(net: Network, region: Region, names: tuple[Sequence[str], Sequence
             result = net.apply("identity", result)
         result.tensor.name = binding.name
         net.raw.mark_output(result.tensor)
-    return EngineLayout(tuple(graph.dims), inputs, tuple(net.dims.carriers), outputs)
+    branches = any(net.raw.get_layer(i).type == net.trt.LayerType.CONDITION for i in range(net.raw.num_layers))
+    return EngineLayout(tuple(graph.dims), inputs, tuple(net.dims.carriers), outputs, branches=branches)
 
 
 def translate_body(net: Network, body: Graph, operands: Sequence[Any]) -> list[Value]:
