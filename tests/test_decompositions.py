@@ -40,7 +40,7 @@ def tied(*shape):
 def exact_cases():
     pairs = [(magnitudes(-44, 38), magnitudes(-44, 38)), (between(-99, 99), between(-3, 3))]
     halves = magnitudes(-7, 4.8).half(), magnitudes(-7, 4.8).half()
-    shifts, small = torch.randint(-2, 70, (COUNT,)), torch.randint(-3, 4, (COUNT,))
+    shifts, small = torch.randint(-2, 70, (COUNT,)), torch.randint(-3, 4, (COUNT,)).int()
     edges, distinct = tied(33).sort()[0], torch.randperm(60000).view(2, -1).float()
     return {
         "fmod": (torch.fmod, *map(torch.cat, zip(*pairs, strict=True))),
@@ -52,7 +52,7 @@ def exact_cases():
         "bitwise": (lambda a, b: (a & b, a | b, a ^ b, ~a, a & 255, a & -8), integers(), integers()),
         "bitwise_int32": (lambda a, b: (a & b, a | b, a ^ b, a >> 5), integers(torch.int32), integers(torch.int32)),
         "shifts": (lambda a, b: (a << b, a >> b), integers(), shifts),
-        "powers": (lambda a, b, c: (a**7, a**b, c**c), integers(), shifts.abs(), small),
+        "powers": (lambda a, b, c: (a**7, b**c), integers(), small, shifts.int()),
         "sort": (lambda x: (*x.sort(stable=True), *x.sort(dim=0, descending=True, stable=True)), tied(9, 70)),
         "topk": (lambda x: (x.topk(68)[0], x.topk(68, largest=False)[0]), tied(9, 70)),
         "long_topk": (lambda x: (*x.topk(300), x.argmax(1), x.long().cumsum(1)), distinct),

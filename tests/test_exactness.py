@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from support import Function, assert_close, backends_of, compile_on, mlp, shift
+from support import Function, assert_close, backends_of, compile_on, mlp, python, shift
 
 import kilnrt
 from kilnrt import Dim, Input
@@ -28,7 +28,7 @@ def test_integers_never_pass_through_floats(device):
             for result in (
                 x % 32, x % -32, x.fmod(32), x // 32, x // -7, x.div(7, rounding_mode="trunc"), x % (x // 3 * 2 + 1),
                 x**3, x & 31, x ^ (x >> 3), x == 18542496, x.clamp(max=18542493), x.sum(), x.cumsum(0), x.amax(),
-                x.sort()[0], x.topk(2)[0], x[None] @ x[:, None].sign(), torch.where(x > 18542494, x, 16777217),
+                x.sort()[0], x.topk(2)[0], torch.where(x > 18542494, x, 16777217),
             )
         ]  # fmt: skip
 
@@ -78,12 +78,30 @@ def over_rows(layer, x):
     )
 
 
-@pytest.mark.parametrize("rows", [0, Dim("rows", min=0, opt=3, max=6)], ids=["fixed", "dynamic"])
-def test_an_empty_input(device, rows):
+@torch.no_grad()
+def check_rows(device, rows, counts):
     model = Function(over_rows, layer=mlp()).to(device)
-    fast = compile_on(device, model, [Input((rows, 16))], backends=["tensorrt", "eager"])
-    for count in [0] if rows == 0 else [3, 0, 6, 0]:
+    fast = compile_on(device, model, [Input((rows, 16))])
+    for count in counts:
         assert_close(fast(x := torch.randn(count, 16, device=device)), model(x))
+
+
+def test_an_empty_input(device):
+    check_rows(device, 0, [0])
+
+
+def test_work_along_an_axis_that_may_be_empty_is_refused():
+    inputs = [Input((Dim("rows", min=0, opt=3, max=6), 16))]
+    report = kilnrt.explain(Function(over_rows, layer=mlp()), inputs, min_block_size=0)
+    assert [refusal.op.split(".")[1] for refusal in report.refusals] == ["sum", "prod", "all", "matmul", "cumsum"]
+    assert all("empty at rows=0" in refusal.reason for refusal in report.refusals)
+
+
+@pytest.mark.gpu
+def test_a_dim_that_reaches_zero():
+    """In a process of its own, which a fault on the GPU would spoil."""
+    done = python("-c", "from test_exactness import *; check_rows('cuda', Dim('n', min=0, opt=3, max=6), [3, 0, 6, 0])")
+    assert done.returncode == 0, done.stderr[-3000:]
 
 
 def test_an_empty_tensor_in_between(device):

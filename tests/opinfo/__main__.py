@@ -11,17 +11,18 @@ import time
 from collections import Counter, defaultdict
 from pathlib import Path
 
-from opinfo.lists import listed
-from opinfo.samples import OPERATORS, VARIANTS, Request
+from opinfo.lists import HARD_VARIANTS, VARIANTS, Request, listed
 from opinfo.workers import check_all
 
-_USUAL_VARIANTS = ["float32", "extremes", "float16", "int64", "dynamic", "bool", "wide"]
+_USUAL_VARIANTS = ["float32", "int64", "float16", "bool", "dynamic", "extremes", "wide"]
 _PACK_SAMPLES = 32
 
 
 def parse(arguments):
     parser = argparse.ArgumentParser(prog="python -m opinfo")
-    parser.add_argument("operators", nargs="*", help="names or patterns, or a list's file name; default: all listed")
+    parser.add_argument(
+        "operators", nargs="*", help="names, patterns of listed names, or a list's file name; default: all listed"
+    )
     parser.add_argument("--device", default="cpu", help="cpu builds the engines, and cuda runs them too")
     parser.add_argument("--jobs", type=int, default=1)
     parser.add_argument("--rounds", type=int, default=1, help="each takes one more sample of every variant")
@@ -33,23 +34,20 @@ def parse(arguments):
 
 
 def chosen_operators(patterns):
-    """An operator that this version of torch lacks is left out."""
+    """A name that matches no listed one is taken as it is."""
     flags = listed()
-    names = flags if not patterns else [name for pattern in patterns for name in _matching(pattern)]
-    return {name: flags.get(name, frozenset()) for name in names if name in OPERATORS}
-
-
-def _matching(pattern):
-    if not (names := listed(pattern) if pattern.endswith(".txt") else fnmatch.filter(OPERATORS, pattern)):
-        sys.exit(f"No operator matches {pattern}.")
-    return names
+    names = [name for p in patterns or "*" for name in (listed(p) or fnmatch.filter(flags, p) or [p])]
+    return {name: flags.get(name, frozenset()) for name in names}
 
 
 def packs(operators, variants, rounds):
-    """The samples that say the most come first. A pack holds one variant."""
-    for turn, variant in itertools.product(range(rounds), variants):
-        requests = [Request(*item, variant, turn, turn + 1) for item in operators.items()]
-        requests = [request for request in requests if request.dtype]
+    """The samples that say the most come first. TF32 is a setting of a whole engine, so its users are packed apart."""
+    for turn, variant, tf32 in itertools.product(range(rounds), variants, (False, True)):
+        requests = [
+            Request(name, flags, variant, turn, turn + 1)
+            for name, flags in operators.items()
+            if ("tf32" in flags) == tf32 and ("extremes" in flags or variant not in HARD_VARIANTS)
+        ]
         count = math.ceil(len(requests) / _PACK_SAMPLES)
         yield from (requests[start::count] for start in range(count))  # Dealt out, since neighbours cost alike.
 
@@ -64,7 +62,11 @@ def summarise(operators, outcomes):
     passed = {name for name in operators if kinds[name][good]} - faulty
     untraced = {name for name in operators if set(+kinds[name]) == {"untraced"}}
     absent = operators.keys() - passed - faulty - untraced
-    groups = {"Wrong or failed": faulty, "No sample reached an engine": absent, "This torch cannot export": untraced}
+    groups = {
+        "Wrong or failed": faulty,
+        "No sample reached an engine": absent,
+        "This torch lacks or cannot export": untraced,
+    }
     for label, names in groups.items():
         if names:
             print(f"{label} ({len(names)}): {' '.join(sorted(names))}")
@@ -73,7 +75,7 @@ def summarise(operators, outcomes):
         count = len({outcome.operator for outcome in own if outcome.kind == good} & passed)
         samples = ", ".join(f"{number} {kind}" for kind, number in Counter(o.kind for o in own).most_common())
         print(f"{variant:10} {count:3} operators; samples: {samples}")
-    distinct = len({OPERATORS[name].name for name in passed})
+    distinct = len({outcome.family for outcome in outcomes if outcome.operator in passed} - {""})
     verb = "built wholly in TensorRT" + (" and matched" if good == "matched" else "")
     print(f"{distinct} operators {verb} ({len(passed)} OpInfo entries, counting variants)", flush=True)
     return not faulty and not absent
@@ -94,7 +96,9 @@ def main(arguments=None, **settings):
                 log.writelines(f"{json.dumps(dataclasses.asdict(outcome))}\n" for outcome in found)
     stages = ", ".join(f"{stage} {spent:.0f}" for stage, spent in seconds.items())
     print(f"{time.monotonic() - started:.0f} s; CPU seconds in the workers: {stages}")
-    return 0 if summarise(operators, outcomes) else 1
+    if late := time.monotonic() > started + given.seconds:
+        print("The time ran out before every sample was checked.")
+    return 0 if summarise(operators, outcomes) and not late else 1
 
 
 if __name__ == "__main__":

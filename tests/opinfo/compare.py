@@ -2,6 +2,8 @@
 
 import torch
 
+from opinfo.samples import dtype_of
+
 _TOLERANCES = {torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 8e-2}
 _TF32_TOLERANCE = 3e-3
 _WIDER = {torch.float32: torch.float64, torch.float16: torch.float32, torch.bfloat16: torch.float32}
@@ -32,11 +34,11 @@ def difference(case, feed, found, wanted):
 def _agrees(case, ours, theirs):
     if not theirs.is_floating_point():
         return ours == theirs
-    tolerance = max(_TOLERANCES.get(dtype, 0) for dtype in (theirs.dtype, case.request.dtype, torch.float32))
+    tolerance = max(_TOLERANCES.get(dtype, 0) for dtype in (theirs.dtype, dtype_of(case.request), torch.float32))
     tolerance = max(tolerance, _TF32_TOLERANCE) if "tf32" in case.request.flags else tolerance
     # The error of a sum follows the size of its terms, for which the size of a typical result stands.
     finite = theirs[theirs.isfinite()].double()
-    typical = 1 if case.request.is_elementwise or not len(finite) else max(1, float(finite.square().mean().sqrt()))
+    typical = 1 if case.is_elementwise or not len(finite) else max(1, float(finite.square().mean().sqrt()))
     return torch.isclose(ours.double(), theirs.double(), rtol=tolerance, atol=tolerance * typical, equal_nan=True)
 
 
@@ -55,6 +57,6 @@ def _names_equal_elements(case, x, ours, theirs):
 
 
 def _element(case, feed, ours, theirs, place):
-    shown = case.request.is_elementwise and all(x.ndim <= ours.ndim for x in feed)
+    shown = case.is_elementwise and all(x.ndim <= ours.ndim for x in feed)
     at = [f"{x.expand(ours.shape)[place].item():.9g}" for x in feed] if shown else place
     return f"at ({', '.join(map(str, at))}) {ours[place].item()} for {theirs[place].item()}"

@@ -2,7 +2,7 @@
 
 import time
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import replace
 
 import torch
 from torch import fx, nn
@@ -20,19 +20,13 @@ from kilnrt.ir.nodes import ancestors, is_computed, is_weight, op_name, producer
 from kilnrt.ir.region import Region
 from kilnrt.planner.plan import split
 from opinfo.compare import difference
+from opinfo.lists import Outcome
+from opinfo.samples import OPERATORS
+from opinfo.samples import cases as cases_of
 
 OPTIONS = Options(require_full_compilation=True)
-
-
-@dataclass(frozen=True)
-class Outcome:
-    """`kind` is matched, built (with no GPU), folded, untraced (by torch.export), refused, failed or wrong."""
-
-    operator: str
-    variant: str
-    sample: str
-    kind: str
-    detail: str = ""
+_NO_ENGINE = ("untraced", "refused", "folded")
+_SECOND_CHANCES = 4
 
 
 class Pack(nn.Module):
@@ -66,6 +60,15 @@ class Checker:
     def __init__(self, device):
         self.device, self.backend = kilnrt.Device(device), TensorRTBackend(OPTIONS.tensorrt)
         self.outcomes, self.seconds = [], Counter()
+
+    def serve(self, requests):
+        """An operator whose first FP32 sample reaches no engine gets a few more."""
+        self.check([case for request in requests for case in cases_of(request)])
+        reached = {outcome.operator for outcome in self.outcomes if outcome.kind not in _NO_ENGINE}
+        again = [r for r in requests if r.operator not in reached and r.start == 0 and r.variant == "float32"]
+        self.check([case for r in again for case in cases_of(replace(r, start=1, stop=1 + _SECOND_CHANCES))])
+        unknown = [r for r in requests if r.operator not in OPERATORS]
+        self.outcomes += [Outcome(r.operator, r.variant, "", "untraced", "this torch lacks it") for r in unknown]
 
     def check(self, cases):
         for case in cases:
@@ -147,7 +150,8 @@ class Checker:
             self._note(case, "wrong" if case in wrong else "matched" if run else "built", wrong.get(case, ""))
 
     def _note(self, case, kind, detail=""):
-        self.outcomes.append(Outcome(case.request.operator, case.request.variant, str(case), kind, detail))
+        name, variant = case.request.operator, case.request.variant
+        self.outcomes.append(Outcome(name, variant, str(case), kind, detail, OPERATORS[name].name))
 
 
 def _described(number, case):

@@ -11,53 +11,24 @@ from unittest import mock
 import torch
 from torch.utils import _pytree as pytree
 
-# The answers come from the CPU. Seeing a GPU, this import would start CUDA, which no forked worker could then use.
+from opinfo.lists import HARD_VARIANTS, VARIANTS, Request
+
+# The answers come from the CPU, so this import need not start CUDA and probe the GPU.
 with mock.patch("torch.cuda.is_available", lambda: False):
     from torch.testing._internal.common_methods_invocations import op_db
     from torch.testing._internal.opinfo.core import BinaryUfuncInfo, UnaryUfuncInfo
 
 OPERATORS = {op.full_name: op for op in op_db}
-# Each variant takes the first of its types that an operator has.
-VARIANTS = {
-    "float32": [torch.float32],
-    "float16": [torch.float16],
-    "bfloat16": [torch.bfloat16],
-    "int64": [torch.int64],
-    "int32": [torch.int32],
-    "bool": [torch.bool],
-    "dynamic": [torch.float32, torch.int64],
-    "extremes": [torch.float32],
-    "extremes16": [torch.float16],
-    "wide": [torch.int64],
-}
-_HARD_VARIANTS = ("extremes", "extremes16", "wide")
 _SIGNED = (math.inf, 0.0, 1e-20, 1e-6, 0.5, 1.0, 1.5, 2.0, 2.5, 3.0, 20.0, 100.0, 1e20)
 _EXTREMES = [math.nan, *_SIGNED, *(-number for number in _SIGNED)]
 _WIDE = [0, 1, -1, 2, -7, 32, 63, 18542495, -18542495, 2**31 - 1, 2**31, 2**40 + 1, -(2**40) - 1, 2**62 + 3, -(2**62)]
 _MAX_ELEMENTS = 1 << 16
 
 
-@dataclass(frozen=True)
-class Request:
-    """The samples from `start` to `stop` in an operator's seeded order."""
-
-    operator: str
-    flags: frozenset
-    variant: str
-    start: int
-    stop: int
-
-    @property
-    def dtype(self):
-        """`None` if the variant does not apply."""
-        if self.variant in _HARD_VARIANTS and "extremes" not in self.flags:
-            return None
-        supported = OPERATORS[self.operator].supported_dtypes("cpu")
-        return next((dtype for dtype in VARIANTS[self.variant] if dtype in supported), None)
-
-    @property
-    def is_elementwise(self):
-        return isinstance(OPERATORS[self.operator], UnaryUfuncInfo | BinaryUfuncInfo)
+def dtype_of(request):
+    """`None` if the operator has none of the variant's types."""
+    supported = OPERATORS[request.operator].supported_dtypes("cpu")
+    return next((getattr(torch, name) for name in VARIANTS[request.variant] if getattr(torch, name) in supported), None)
 
 
 @dataclass(eq=False)
@@ -77,6 +48,10 @@ class Case:
     @property
     def tensors(self):
         return list(filter(torch.is_tensor, self.leaves))
+
+    @property
+    def is_elementwise(self):
+        return isinstance(OPERATORS[self.request.operator], UnaryUfuncInfo | BinaryUfuncInfo)
 
     @property
     def input_count(self):
@@ -105,18 +80,20 @@ class Case:
 
 
 def cases(request):
+    if request.operator not in OPERATORS or not dtype_of(request):
+        return []
     op, seed = OPERATORS[request.operator], zlib.crc32(f"{request.operator} {request.variant}".encode())
     torch.default_generator.manual_seed(seed)
     random.seed(seed)
     found = []
     with warnings.catch_warnings(action="ignore"):
-        for index, sample in enumerate(op.sample_inputs_func(op, "cpu", request.dtype, False)):
+        for index, sample in enumerate(op.sample_inputs_func(op, "cpu", dtype_of(request), False)):
             leaves, structure = pytree.tree_flatten((sample.input, sample.args, sample.kwargs))
             if all(x.layout == torch.strided and x.numel() <= _MAX_ELEMENTS for x in filter(torch.is_tensor, leaves)):
                 found.append(Case(request, index, leaves, structure))
     random.shuffle(found)
     found.sort(key=_is_degenerate)
-    vary = ({"dynamic": _add_smaller_feed} | dict.fromkeys(_HARD_VARIANTS, _make_extreme)).get(request.variant)
+    vary = ({"dynamic": _add_smaller_feed} | dict.fromkeys(HARD_VARIANTS, _make_extreme)).get(request.variant)
     usable = (case for case in found if (not vary or vary(case)) and _add_answers(case))
     return list(itertools.islice(usable, request.start, request.stop))
 
@@ -146,11 +123,11 @@ def _add_smaller_feed(case):
 
 def _make_extreme(case):
     """Elementwise operators get every pair of hard numbers. The others get ties and a few hard numbers."""
-    feed, dtype = case.feeds[0], case.request.dtype
+    feed, dtype = case.feeds[0], dtype_of(case.request)
     if not feed or feed[0].dtype != dtype or feed[0].numel() < 2:
         return False
     hard = torch.tensor(_EXTREMES if dtype.is_floating_point else _WIDE, dtype=dtype)
-    if case.request.is_elementwise and len(feed) <= 2:
+    if case.is_elementwise and len(feed) <= 2:
         op = OPERATORS[case.request.operator]
         no_zero = not dtype.is_floating_point and getattr(op, "rhs_make_tensor_kwargs", {}).get("exclude_zero")
         operands = [hard[:, None], hard[hard != 0] if no_zero else hard]

@@ -4,27 +4,20 @@ import gc
 import multiprocessing
 import time
 from collections import Counter, deque
-from dataclasses import replace
 from multiprocessing.connection import wait
 
-import torch
-
-from opinfo.packs import Checker, Outcome
-from opinfo.samples import cases
+from opinfo.lists import Outcome
 
 _PATIENCE_SECONDS = 300
-_NO_ENGINE = ("untraced", "refused", "folded")
-_SECOND_CHANCES = 4  # Further samples of an operator whose first one reached no engine.
 
 
-def check_all(packs, device, jobs, deadline, checker=Checker, start_method="fork"):
+def check_all(packs, device, jobs, deadline, checker=None):
     """Yields the outcomes and the stages' seconds of each pack of requests, until `deadline` (`time.monotonic`)."""
-    context, waiting, idle, busy = multiprocessing.get_context(start_method), deque(packs), [], {}
-    gc.freeze()  # Else every collection in a worker walks, and so copies, all that op_db holds.
+    waiting, idle, busy = deque(packs), [], {}
     try:
         while (waiting or busy) and time.monotonic() < deadline:
             while waiting and len(busy) < jobs:
-                process, pipe = idle.pop() if idle else _start(context, checker, device)
+                process, pipe = idle.pop() if idle else _start(checker, device)
                 pipe.send(pack := waiting.popleft())
                 busy[pipe] = process, pack, time.monotonic()
             for process, _, started in busy.values():
@@ -50,24 +43,25 @@ def check_all(packs, device, jobs, deadline, checker=Checker, start_method="fork
             process.kill()
 
 
-def _start(context, checker, device):
-    ours, theirs = context.Pipe()
-    process = context.Process(target=_serve, args=(theirs, checker, device), daemon=True)
+def _start(checker, device):
+    """This process has not imported torch, so it has not started CUDA and may be forked."""
+    ours, theirs = multiprocessing.Pipe()
+    process = multiprocessing.Process(target=_serve, args=(theirs, checker, device), daemon=True)
     process.start()
     theirs.close()
     return process, ours
 
 
 def _serve(pipe, make_checker, device):
+    import torch
+
+    from opinfo.packs import Checker
+
     torch.set_num_threads(1)
     torch.set_grad_enabled(False)
+    gc.freeze()  # Else every collection walks all that op_db holds.
     while True:
-        requests, checker, start = pipe.recv(), make_checker(device), time.process_time()
-        chosen = [case for request in requests for case in cases(request)]
-        checker.seconds.update(samples=time.process_time() - start)
-        checker.check(chosen)
-        reached = {outcome.operator for outcome in checker.outcomes if outcome.kind not in _NO_ENGINE}
-        again = [r for r in requests if r.operator not in reached and r.start == 0 and r.variant == "float32"]
-        checker.check([case for r in again for case in cases(replace(r, start=r.stop, stop=r.stop + _SECOND_CHANCES))])
+        requests, checker, start = pipe.recv(), (make_checker or Checker)(device), time.process_time()
+        checker.serve(requests)
         checker.seconds.update({f"all of {requests[0].variant}": time.process_time() - start})
         pipe.send((checker.outcomes, checker.seconds))

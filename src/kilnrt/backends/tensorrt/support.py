@@ -18,17 +18,34 @@ from kilnrt.ir.nodes import aten, dtype_name, is_size, is_tensor, op_name, produ
 from kilnrt.runtime.tensorrt_library import Library
 
 _MAX_RANK = 8
+_SAFE_WHEN_EMPTY = (aten.cat.default, aten.new_zeros.default, aten.new_ones.default, aten.new_full.default)
+_SCANS = (aten.cumsum.default, aten.topk.default)
 
 
 def refusal(graph: Graph, node: Node, library: Library) -> str | None:
     node = producer(node)
     if node.target in CONTROL_FLOW:
         return bodies.refusal(graph, node, partial(refusal, library=library))
-    if reason := _operand_refusal(graph, node):
+    if reason := _operand_refusal(graph, node) or _emptiness_refusal(graph, node):
         return reason
     if not isinstance(found := registry.find(node, library), str):
         return None
     return f"{found}, and {node.meta['undecomposed']}" if "undecomposed" in node.meta else found
+
+
+def _emptiness_refusal(graph: Graph, node: Node) -> str | None:
+    """An engine that sums or scans over an axis of size 0 fails, or reads outside of its memory."""
+    if node.target in _SAFE_WHEN_EMPTY:
+        return None
+    taken = {size for source in node.all_input_nodes if is_tensor(source) for size in graph.shape(source)}
+    given = set() if node.target in _SCANS else {graph.expr(size) for tensor in tensors(node) for size in tensor.shape}
+    names = {name for size in taken - given for name in sizes.dims_in(size)}
+    usual = {dim.name: dim.opt for dim in graph.signature.dims} if names else {}
+    for dim in [dim for dim in graph.signature.dims if dim.name in names]:
+        lowest = usual | {dim.name: dim.min}
+        if any(sizes.evaluate(s, lowest) == 0 for s in taken) and all(sizes.evaluate(s, lowest) for s in given):
+            return f"it works along an axis that is empty at {dim.name}={dim.min}"
+    return None
 
 
 def _operand_refusal(graph: Graph, node: Node) -> str | None:
