@@ -34,6 +34,7 @@ from kilnrt.planner.checks import Checks, same_draws
 
 # Keys in a node's metadata: the name of the dim that it gives, and that it decides or reads such a size.
 _DIM, DECIDES_SIZE = "measured_dim", "decides_size"
+RECURRENT = (aten.lstm.input, aten.gru.input, aten.rnn_tanh.input, aten.rnn_relu.input)
 _HEADROOM = (4, 2, 1)
 _MAX_ELEMENTS = 2**31 - 1
 
@@ -88,7 +89,7 @@ def measured_dims(region: Region) -> list[Node]:
 
 def carve(graph: Graph, backend: str, nodes: list[Node], outputs: list[Any], capturable: bool = True) -> Region:
     """A region that sees only the dims that it is given. To eager PyTorch a measured size is a plain input."""
-    capturable &= not any(node.target in CONTROL_FLOW for node in nodes)  # An engine too decides on the host.
+    capturable &= not any(_decides_on_host(graph, backend, node) for node in nodes)
     if not isinstance(graph, MeasuredGraph):
         return Region(graph, backend, nodes, outputs, capturable)
     needed = measurements(graph, [*nodes, *(item for item in outputs if isinstance(item, Node))])
@@ -99,6 +100,14 @@ def carve(graph: Graph, backend: str, nodes: list[Node], outputs: list[Any], cap
     region = Region(view, backend, nodes, outputs, capturable and not needed)
     region.inputs = [node for node in region.inputs if node not in given]
     return region
+
+
+def _decides_on_host(graph: Graph, backend: str, node: Node) -> bool:
+    """An engine reads a branch's condition on the host too, and so the length of a loop that is not fixed."""
+    if node.target in RECURRENT and backend == "tensorrt":
+        sequence: Any = node.args[0]
+        return not isinstance(graph.shape(sequence)[1 if node.args[-1] else 0], int)
+    return node.target in CONTROL_FLOW
 
 
 def leading_to(graph: Graph, results: list[Any]) -> Region:

@@ -22,7 +22,7 @@ from kilnrt.ir.origins import where
 from kilnrt.ir.region import Region
 from kilnrt.passes.decompose import decompose_refused
 from kilnrt.passes.selection import Selector
-from kilnrt.planner.measured import DECIDES_SIZE, carve, measurements
+from kilnrt.planner.measured import DECIDES_SIZE, RECURRENT, carve, measurements
 from kilnrt.reports.report import Refusal, RegionReport
 
 # Keys in a node's metadata, set by a repair: why each back end may not have it, and that its value must be stored.
@@ -30,7 +30,6 @@ BARRED, EXPOSED = "barred", "exposed"
 
 _HOST = "host"  # PyTorch, outside of any CUDA graph.
 _BRANCHES = "it is control flow"
-_RECURRENT = (aten.lstm.input, aten.gru.input, aten.rnn_tanh.input, aten.rnn_relu.input)
 
 
 @dataclass
@@ -81,7 +80,7 @@ def arrange(graph: Graph, backends: Mapping[str, Backend], options: Options) -> 
         is_shared = bool(reasons) or len(left) < len(nodes)
         if is_shared and (name in ("tensorrt", "fused") or len(backends) > 1) and not options.require_full_compilation:
             for group in _schedule(taken, needs, list(backends)):
-                repeats = any(node.target in (*CONTROL_FLOW, *_RECURRENT) for node in group)
+                repeats = any(node.target in (*CONTROL_FLOW, *RECURRENT) for node in group)
                 if taken[group[0]] == name and len(group) < options.min_block_size and not repeats:
                     reasons |= dict.fromkeys(group, f"its block is under min_block_size={options.min_block_size}")
         labels |= {node: name for node in left if node not in reasons}
