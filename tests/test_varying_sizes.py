@@ -45,6 +45,7 @@ def pools(x):
         F.max_pool2d(x, 3, 2, 1, ceil_mode=True), F.max_pool2d(x, 2, ceil_mode=True), F.max_pool2d(x, 3, 2, 1, 2),
         *F.max_pool2d(x.round(), 3, 2, 1, return_indices=True), F.avg_pool2d(x, 3, 2, 1, ceil_mode=True),
         F.avg_pool2d(x, 3, 2, 1, True, False), F.avg_pool2d(x, (3, 2), divisor_override=5),
+        F.avg_pool2d(x, 3, 2, 1), F.avg_pool2d(x, 3, 2, 1, count_include_pad=False),
         F.adaptive_avg_pool2d(x, (3, 7)), F.adaptive_max_pool2d(x, (5, 2)), F.adaptive_max_pool2d(x, 1),
     )  # fmt: skip
 

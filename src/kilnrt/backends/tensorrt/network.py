@@ -253,8 +253,8 @@ class Network:
             layer.set_input(index, operand.tensor)
         return self.output(layer, torch.int64)
 
-    def matmul(self, a: Value, b: Value, transpose_b: bool = False) -> Value:
-        """Of two tensors that have at least two dimensions."""
+    def matmul(self, a: Value, b: Value, transpose_b: bool = False, exact: bool = False) -> Value:
+        """Of two tensors that have at least two dimensions. `exact` is for where torch never uses TF32."""
         dtype, forms = a.dtype, self.trt.MatrixOperation
         a, b = self.aligned(a, b)
 
@@ -266,11 +266,11 @@ class Network:
         if dtype == torch.float16 and self.options.fp32_accumulation:
             # TensorRT reads these casts as a request to accumulate in FP32, and does not run them.
             return product(a.to(torch.float32), b.to(torch.float32)).to(dtype)
-        return self.in_parts(product, a, b, True) if self.loses_bits(dtype) else product(a, b)
+        return self.in_parts(product, a, b, True) if self.loses_bits(dtype, exact) else product(a, b)
 
-    def loses_bits(self, dtype: torch.dtype) -> bool:
+    def loses_bits(self, dtype: torch.dtype, exact: bool = False) -> bool:
         """TensorRT for RTX multiplies in TF32 whatever its flag says."""
-        return dtype == torch.float32 and self.library.is_rtx and not self.tf32
+        return dtype == torch.float32 and (exact if self.tf32 else self.library.is_rtx)
 
     def in_parts(self, product: Callable[[Value, Value], Value], a: Value, b: Value, may_be_inputs: bool) -> Value:
         """Three products that restore the bits which TF32 loses."""

@@ -35,7 +35,7 @@ class _Pool:
     def fits_the_layer(self) -> bool:
         return set(self.dilation) == {1} and math.prod(self.kernel) < _MAX_WINDOW
 
-    def layer(self, name: str, rounds_up: bool = False, counts_padding: bool = False) -> Value:
+    def layer(self, name: str, rounds_up: bool = False) -> Value:
         """torch drops a last window that would start in the padding, so TensorRT's rounding up is not used."""
         net, rank = self.net, self.rank
         after = [
@@ -50,7 +50,7 @@ class _Pool:
             stride_nd=per_axis(self.stride, rank, 1),
             pre_padding=per_axis(self.padding, rank, 0),
             post_padding=per_axis(after, rank, 0),
-            average_count_excludes_padding=not counts_padding,
+            average_count_excludes_padding=True,  # TensorRT for RTX 1.6 merges layers that differ only in this.
         ))  # fmt: skip
 
     def maxima(self, rounds_up: bool = False) -> Value:
@@ -125,8 +125,6 @@ def average_pool(
 ) -> Value:  # fmt: skip
     pool = _Pool(net, x, rank, kernel, stride, padding, [1])
     counts_padding = counts_padding and any(padding)
-    if pool.fits_the_layer and not divisor and not (rounds_up and counts_padding):
-        return pool.layer("AVERAGE", rounds_up, counts_padding)
     means = pool.layer("AVERAGE", rounds_up) if pool.fits_the_layer else _means(net, x, pool.windows())
     if not divisor and not counts_padding:
         return means

@@ -117,7 +117,7 @@ def antialiased(weigh: Filter, net: Network, x: Value, _: Any, aligns_corners: b
         distance = net.unary("ABS", counting(net, axis.size, 0, 2).to(torch.float32) + 0.5 - centres)
         shares = weigh(net, distance / net.binary("MAX", step, 1))
         shares = shares / net.reduce("SUM", shares, [0], True)
-        x = moved(net, net.matmul(moved(net, x.to(torch.float32), axis.index, -1), shares), -1, axis.index)
+        x = moved(net, net.matmul(moved(net, x.to(torch.float32), axis.index, -1), shares, exact=True), -1, axis.index)
     return x
 
 
