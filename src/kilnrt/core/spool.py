@@ -19,7 +19,9 @@ class Spool:
 
     def write(self, data: Any) -> int:
         try:
-            return self._file.write(data)
+            count = self._file.write(data)
+            self._file.flush()
+            return count
         except OSError as error:
             raise FileError(f"Cannot write to {tempfile.gettempdir()}: {error.strerror}. Set TMPDIR.") from error
 
@@ -32,7 +34,6 @@ class Spool:
 
     def mapped(self) -> mmap.mmap:
         with self._file as file:
-            file.flush()
             return mmap.mmap(file.fileno(), 0)
 
 

@@ -27,9 +27,9 @@ for step in tl.static_range({steps}):
     mbarrier.expect(ready.index(step), {weight_bytes})
     {preload}
 {wait}
+{data}
 for step in tl.static_range({slots}):
     fetch({matrix}, {top}, {start} + step * {depth}, ready.index(step), inputs.index(step))
-{data}
 for step in tl.static_range({steps}):
     mbarrier.wait(ready.index(step), 0)
     {multiply}
@@ -39,9 +39,10 @@ for step in tl.static_range({steps}):
         fetch({matrix}, {top}, {start} + (step + {slots}) * {depth}, ready.index(step + {slots}), inputs.index(step % {slots}))
 {settle}
 {spread}
-for step in tl.static_range({steps}):
-    mbarrier.invalidate(ready.index(step))
 """  # noqa: E501
+_ENDING = """    for step in tl.static_range({steps}):
+        mbarrier.invalidate(ready.index(step))
+"""
 _PRELUDE = """import triton
 from triton.experimental import gluon
 from triton.experimental.gluon import language as tl
@@ -51,6 +52,15 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 copy_tile = tma.async_load if hasattr(tma, "async_load") else tma.async_copy_global_to_shared
 LAYOUT = tl.constexpr(tl.BlockedLayout([1, {run}], [32 // {across}, {across}], [{warps}, 1], [1, 0]))
+NARROW = tl.constexpr(tl.BlockedLayout([1, 1], [32 // {across}, {across}], [{warps}, 1], [1, 0]))
+
+@gluon.jit
+def store(address, content, mask):
+    if address.shape[1] < {run}:  # Each register that repeats an element would store it again.
+        address, content = tl.convert_layout(address, NARROW), tl.convert_layout(content, NARROW)
+        if mask is not None:
+            mask = tl.convert_layout(mask, NARROW)
+    tl.store(address, content, mask)
 
 @gluon.jit
 def sigmoid(x):
@@ -71,6 +81,7 @@ _SPELLINGS = {
     r"(tl\.arange\(0, \d+)\)(?=\[:, None)": r"\1, tl.SliceLayout(1, LAYOUT))",
     r"(tl\.arange\(0, \d+)\)(?=\[None, :)": r"\1, tl.SliceLayout(0, LAYOUT))",
     r"(tl\.(?:zeros|full)\([^\n]*?, tl\.\w+)\)": r"\1, LAYOUT)",
+    r"tl\.(store\(v\d+, v)": r"\1",
     r"tl\.(?:debug_)?(sigmoid|barrier|PropagateNan)": r"\1",
 }
 _SHARED_LAYOUT = "NVMMASharedLayout(swizzle_byte_width=128, element_bitwidth=16, rank=2)"
@@ -92,7 +103,7 @@ class _Preloading(Generator):
         run = min(tile.rows * narrowest // (32 * tile.warps), 8)
         prelude = _PRELUDE.format(run=run, across=narrowest // run, warps=tile.warps)
         signature = tuple(kind.replace("]>", f"],{_SHARED_LAYOUT}>") for kind in kernel.signature)
-        return replace(kernel, source=prelude + body, signature=signature)
+        return replace(kernel, source=prelude + body + _ENDING.format(steps=self.steps), signature=signature)
 
     def summation(self) -> tuple[str, dict[str, Any]]:
         tile, dtype, sums = self.tile, TYPES[self.product.dtype][1], ", ".join(map(str, self.accumulators))

@@ -13,7 +13,7 @@ from kilnrt.backends.fused.source import ceil_div, is_hopper_or_later, power_of_
 from kilnrt.backends.fused.tasks import Schedule, Task
 from kilnrt.backends.fused.views import usual_count
 
-SHAPES_TO_TIME, PRELOADING_SHAPES_TO_TIME = 5, 4
+SHAPES_TO_TIME, PRELOADING_SHAPES_TO_TIME = 5, 5
 # What one multiprocessor does in a microsecond, and the fixed costs, as measured on Hopper.
 _BYTES, _SHARED_BYTES, _OPERATIONS, _RESULTS = 75e3, 220e3, 5.5e6, 12e3
 _STEP_US, _SPLIT_US, _BLOCK_US = 0.03, 1.3, 1.5
@@ -98,8 +98,8 @@ def _preloading(product: Product, halves: int, shapes: list[tuple[int, int, int]
         moving = 2 * depth * (max(rows / _BYTES, reading) + _LATE_SHARE * columns * halves / _BYTES)
         return moving + results / _RESULTS + _reducing(splits, results)
 
-    for shape in sorted((shape for shape in shapes if tile(shape, 128)), key=cost)[:PRELOADING_SHAPES_TO_TIME]:
-        yield from filter(None, (tile(shape, 128), tile(shape, 256)))
+    tiles = (tile(shape, 256) or tile(shape, 128) for shape in sorted(shapes, key=cost))
+    return itertools.islice(filter(None, tiles), PRELOADING_SHAPES_TO_TIME)
 
 
 def _reducing(splits: int, results: int) -> float:
