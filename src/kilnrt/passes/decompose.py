@@ -106,7 +106,10 @@ def _functions(op: Any, torchs_too: bool) -> Iterator[tuple[Callable[..., Any], 
             yield _torch_decompositions()[op], _MAX_TORCH_PIECES
 
 
-_torch_decompositions = cache(torch_private.decompositions)
+@cache
+def _torch_decompositions() -> dict[Any, Callable[..., Any]]:
+    """Less its running sum, which takes quadratic time."""
+    return {op: function for op, function in torch_private.decompositions().items() if op is not aten.cumsum.default}
 
 
 def _trace(graph: Graph, node: Node, function: Callable[..., Any], limit: float) -> fx.Graph:

@@ -19,7 +19,6 @@ from kilnrt.runtime.tensorrt_library import Library
 
 _MAX_RANK = 8
 _SAFE_WHEN_EMPTY = (aten.cat.default, aten.new_zeros.default, aten.new_ones.default, aten.new_full.default)
-_SCANS = (aten.cumsum.default, aten.topk.default)
 
 
 def refusal(graph: Graph, node: Node, library: Library) -> str | None:
@@ -38,7 +37,8 @@ def _emptiness_refusal(graph: Graph, node: Node) -> str | None:
     if node.target in _SAFE_WHEN_EMPTY:
         return None
     taken = {size for source in node.all_input_nodes if is_tensor(source) for size in graph.shape(source)}
-    given = set() if node.target in _SCANS else {graph.expr(size) for tensor in tensors(node) for size in tensor.shape}
+    given = {graph.expr(size) for tensor in tensors(node) for size in tensor.shape}
+    given = set() if node.target is aten.cumsum.default else given
     names = {name for size in taken - given for name in sizes.dims_in(size)}
     usual = {dim.name: dim.opt for dim in graph.signature.dims} if names else {}
     for dim in [dim for dim in graph.signature.dims if dim.name in names]:
