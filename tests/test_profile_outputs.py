@@ -14,6 +14,7 @@ from test_cli import kilnrt as command  # noqa: F401
 from torch import nn
 
 import kilnrt
+from kilnrt.reports.profile_rows import Row, with_short_origins
 
 NAMES = [
     "</script><img src=x onerror=alert(1)><!--",
@@ -120,3 +121,9 @@ def test_the_command(command, tmp_path):  # noqa: F811
     }.items():
         status, out, err = command("profile", "m.kiln", *flags.split())
         assert (status, out) == (1, "") and message in err
+
+
+def test_origins_are_shortened_to_what_the_rows_module_does_not_tell():
+    origins = "layer.{0..3}.up.dense", "layer.{0..3}.up.act", "layer.{0..3}.attention.norm", "p2o.Add.7", "0"
+    short = with_short_origins(Row("linear", "op", module=origins[0], origins=origins))
+    assert short.origins == ("dense", "act", "attention.norm", "p2o.Add.7", "0")

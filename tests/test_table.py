@@ -76,6 +76,8 @@ def test_a_name_loses_the_end_that_says_less():
     assert trimmed(paths, [10] * 4) == ["…s.1.query", "…ers.1.key", "…s.2.query", "…ers.2.key"]
     kernels = [f"{name}_kernel<float, 128, 4>(Params)" for name in ("gelu", "softmax")]
     assert trimmed(kernels, [10] * 2) == ["gelu_kern…", "softmax_k…"]
+    layers = [f"encoder.layers.{n}.attention.output" for n in (1, 2)]
+    assert trimmed(layers, [12] * 2) == ["…ayers.1.at…", "…ayers.2.at…"]
 
 
 def test_spare_columns_go_before_names_become_unreadable(monkeypatch):

@@ -26,7 +26,7 @@ class Change:
     before_us: float = column("before µs", 0.0, show=microseconds)
     after_us: float | None = column("after µs", None, show=microseconds)
     speedup: float | None = column(default=None, show="{:.2f}x".format)
-    fused_into: str = column(default="", fit="trim", limit=80, spare=1)
+    fused_into: str = column(default="", fit="trim", limit=80, least=14, spare=1)
     flops: int = column(default=0, hidden=True)
     shapes: str = column(default="", fit="trim", hidden=True)
 

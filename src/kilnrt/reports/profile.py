@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 import msgspec
@@ -13,7 +13,7 @@ from kilnrt.core.errors import KilnError
 from kilnrt.core.files import atomic_write
 from kilnrt.reports import exports, profile_rows
 from kilnrt.reports.comparison import Comparison, changes
-from kilnrt.reports.profile_rows import ROOT, Row
+from kilnrt.reports.profile_rows import Row
 from kilnrt.reports.table import listing, tabulate
 from kilnrt.reports.text import percent, with_prefix
 
@@ -70,8 +70,8 @@ class Profile:
 
     def table(self, view: str = "summary", **options: Any) -> str:
         """The options are `columns`, `sort`, `match`, `depth`, `top`, `widths` and `width`."""
-        rows = (replace(r, origins=()) if r.origins == (r.module or ROOT,) else r for r in self.view(view))
-        return tabulate(rows, **options)
+        rows = self.view(view)
+        return tabulate(rows if options.get("columns") else map(profile_rows.with_short_origins, rows), **options)
 
     def compare(self, after: Profile) -> Comparison:
         """This profile of a model beside that of the compiled model, by module."""

@@ -12,20 +12,13 @@ from kilnrt.reports.table import column
 from kilnrt.reports.text import percent, with_prefix
 
 ROOT = "(model)"
+_SEPARATOR = re.compile(r"(?<!\.)[./](?!\.)")
 _NUMBER = re.compile(r"[0-9]{1,18}")
 microseconds = "{:.1f}".format
 
 
 def _amount(number: float) -> str:
     return with_prefix(number) if number else ""
-
-
-def _factored(paths: tuple[str, ...]) -> str:
-    """Written …(c, d) for a.b.c and a.b.d. The row's own module tells the rest."""
-    start = tree.common_path(map(tree.parent_path, paths)) if len(paths) > 1 else ""
-    if not start or start.count("{") > start.count("}"):
-        return ", ".join(paths)
-    return f"…({', '.join(path[len(start) + 1 :] for path in paths)})"
 
 
 @dataclass(slots=True)
@@ -53,7 +46,7 @@ class Row:
     bound: str = column(default="", spare=9)
     backend: str = column("back end", "", spare=6)
     precision: str = column(default="", spare=5)
-    origins: tuple[str, ...] = column(default=(), show=_factored, fit="wrap", spare=2)
+    origins: tuple[str, ...] = column(default=(), fit="wrap", least=20, spare=2)
     shapes: str = column(default="", fit="trim", limit=80, spare=10)
     stack: tuple[str, ...] = column(default=(), fit="wrap", hidden=True)
     layer: str = column(default="", fit="trim", hidden=True)
@@ -102,6 +95,20 @@ def common_name(names: Iterable[str]) -> str:
         return f"{{{','.join(numbers[:3])}{',…' * (len(numbers) > 3)}}}"
 
     return _NUMBER.sub(spread, first) if others else first
+
+
+def with_short_origins(row: Row) -> Row:
+    """An origin beside or inside the row's module needs one name, and any other two. A number is no name."""
+    home = _SEPARATOR.split(row.module)
+
+    def short(origin: str) -> str:
+        parts = _SEPARATOR.split(origin)
+        wanted = 1 if parts[:-1] == home[: len(parts) - 1] else 2
+        names = [number for number, part in enumerate(parts) if any(map(str.isalpha, part))]
+        first = names[-wanted] if len(names) >= wanted else 0
+        return origin[sum(len(part) + 1 for part in parts[:first]) :]
+
+    return replace(row, origins=() if row.origins == (row.module or ROOT,) else tuple(map(short, row.origins)))
 
 
 def likeness(row: Any) -> Hashable:

@@ -19,7 +19,6 @@ from kilnrt.reports.text import printable as printable
 from kilnrt.reports.text import trimmed
 
 _GAP = "  "
-_NARROWEST = {"trim": 28, "wrap": 20}  # Rather than go below these, a table gives up a column.
 _ROOMY = 100
 
 
@@ -27,14 +26,15 @@ _ROOMY = 100
 class Column:
     """How a field is shown. Text that is too long is kept, trimmed to `limit` and then as needed, or wrapped.
 
-    In a narrow terminal the columns with the highest `spare` go first, and those with 0 stay.
-    A spare column in which every row has the default is never shown.
+    Rather than make it narrower than `least`, a table gives up columns. Those with the highest `spare` go first,
+    and those with 0 stay. A spare column in which every row has the default is never shown.
     """
 
     title: str | None = None
     show: Callable[[Any], str] | None = None
     fit: Literal["keep", "trim", "wrap"] = "keep"
     limit: int = 60
+    least: int = 28
     spare: int = 0
     hidden: bool = False
 
@@ -146,7 +146,7 @@ class _Cells:
         trims = self.style.fit == "trim"
         self.width = self.fixed or (min(natural, self.style.limit + max(self.indents)) if trims else natural)
         self.yields = not (self.fixed or self.is_numeric or self.style.fit == "keep")
-        self.least = min(self.width, _NARROWEST[self.style.fit] + max(self.indents) // 2) if self.yields else self.width
+        self.least = min(self.width, self.style.least + max(self.indents) // 2) if self.yields else self.width
 
     def fitted(self) -> list[list[str]]:
         """The lines of each cell."""

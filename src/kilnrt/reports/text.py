@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+import operator
 from collections import Counter
 from collections.abc import Sequence
 from typing import Any
@@ -18,17 +20,27 @@ def printable(text: Any) -> str:
 
 
 def trimmed(names: Sequence[str], widths: Sequence[int]) -> list[str]:
-    """Each loses the end that more of the others have too, unless it would then look like another."""
+    """Each loses the end that more of the others have too, unless it would then look like another.
+
+    Where both ends are alike, the middle stays, from shortly before the first difference.
+    """
     distinct = set(names)
     starts = Counter(name[:length] for name in distinct for length in _PROBES if length < len(name))
     ends = Counter(name[-length:] for name in distinct for length in _PROBES if length < len(name))
 
+    ordered = sorted(distinct)
+    alike = dict.fromkeys(ordered, 0)
+    for pair in itertools.pairwise(ordered):
+        length = sum(1 for _ in itertools.takewhile(bool, map(operator.eq, *pair)))
+        alike |= {name: max(alike[name], length) for name in pair}
+
     def choices(name: str, width: int) -> list[str]:
         if cell_len(name) <= width:
-            return [name, name]
+            return [name]
         front, back = (set_cell_size(text, width - 1) for text in (name, name[::-1]))
         starts_dully = sum(starts[name[:n]] - ends[name[-n:]] for n in _PROBES if n < len(name)) > 0
-        return [f"{front}…", f"…{back[::-1]}"][:: -1 if starts_dully else 1]
+        middle = set_cell_size(f"…{name[max(alike[name] - width // 2, 0) :]}", width - 1)
+        return [*[f"{front}…", f"…{back[::-1]}"][:: -1 if starts_dully else 1], f"{middle}…"]
 
     options = {pair: choices(*pair) for pair in zip(names, widths, strict=True)}
     uses = Counter(text for pair in options.values() for text in set(pair))
