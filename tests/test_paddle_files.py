@@ -202,6 +202,18 @@ def test_paddle_2_reverses_a_slice_with_the_end_minus_1(tmp_path):
     assert "misreads the reversed slices" in fast.report.reference
 
 
+def test_damage_that_crashes_paddle_does_not_end_the_process(originals, tmp_path):
+    """Found by fuzzing. An input's shape is also in its type, which is where kilnrt reads it."""
+    source = shutil.copytree(originals / ".json", tmp_path / "model") / "inference.json"
+    expected, file = wanted(source), json.loads(source.read_text())
+    (data,) = [op for op in file["program"]["regions"][0]["blocks"][0]["ops"] if op["#"] == "1.data"]
+    data["A"] = [attribute for attribute in data["A"] if attribute["N"] != "shape"]
+    source.write_text(json.dumps(file))
+    fast = kilnrt.compile(source, [IMAGE], device="cpu")
+    assert_same(fast(IMAGE), expected)
+    assert "cannot serve: it crashed" in fast.report.reference
+
+
 ODD_VALUES = [
     None,
     True,

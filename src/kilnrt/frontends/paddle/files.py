@@ -21,7 +21,8 @@ def read(path: Path, parameters: Path | None = None) -> Model:
     try:
         files = locate(path)
         files = Files(files.program, parameters or files.parameters)
-        program = read_program(open_model(files.program, "a Paddle program").read_bytes(), files.program.suffix)
+        data = open_model(files.program, "a Paddle program").read_bytes()
+        program = read_program(data, files.program.suffix)
         if not program.main.outputs:
             raise Malformed("it has no outputs. Save it for inference, with paddle.jit.save")
         weights = read_parameters(files.parameters, program.parameters, files.program) if program.parameters else {}
@@ -29,6 +30,6 @@ def read(path: Path, parameters: Path | None = None) -> Model:
         raise CaptureError(f"Cannot read {files.program} as a Paddle program: {error}.") from None
     except OSError as error:
         raise CaptureError(f"{error.filename or path} cannot be read: {error.strerror}.") from None
-    runtime = Paddle(program, files) if find_spec("paddle") else None
+    runtime = Paddle(program, data, files) if find_spec("paddle") else None
     name = "/".join(files.program.absolute().parts[-2:])  # Most programs are named inference.json or model.pdmodel.
     return Model(OPS, program.main, program.inputs, weights, {}, name, files.program, runtime, None, program.results)

@@ -16,8 +16,9 @@ from kilnrt.core.errors import CaptureError, KilnError
 from kilnrt.core.structure import Structure, describe
 from kilnrt.frontends.arguments import Arguments
 from kilnrt.frontends.imported.graph import Block, Model, Node, Runtime
+from kilnrt.frontends.paddle.executor import import_paddle
 from kilnrt.frontends.paddle.files import read
-from kilnrt.frontends.paddle.runtime import Run, import_paddle
+from kilnrt.frontends.paddle.runtime import Run
 
 
 def read_layer(layer: Any, arguments: Arguments) -> Model:
