@@ -1,4 +1,4 @@
-"""Pooling. Where TensorRT's layer falls short, each axis in turn is gathered into windows and reduced."""
+"""Pooling. Where TensorRT's layer falls short, the windows are gathered and reduced."""
 
 from __future__ import annotations
 
@@ -11,7 +11,16 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from kilnrt.backends.tensorrt.axes import counting, floor_divided, is_inside, lined_up, sliding, take, unsqueezed
+from kilnrt.backends.tensorrt.axes import (
+    counting,
+    floor_divided,
+    is_inside,
+    lined_up,
+    merged,
+    sliding,
+    take,
+    unsqueezed,
+)
 from kilnrt.backends.tensorrt.converters.convolution import as_image, per_axis
 from kilnrt.backends.tensorrt.network import Network
 from kilnrt.backends.tensorrt.registry import converter
@@ -73,29 +82,32 @@ def _adaptive_windows(net: Network, x: Value, rank: int) -> Windows:
     for axis in range(x.ndim - 1, x.ndim - rank - 1, -1):
         size, count = x.size(axis), net.shape[axis]
         scaled = counting(net, count, 0, 2) * size
-        positions = net.arange(floor_divided(net, size, count) + 2) + floor_divided(net, scaled, count)
+        common = math.gcd(size, count) if isinstance(size, int) and isinstance(count, int) else 1
+        widest = floor_divided(net, size + 2 * count - common - 1, count)
+        positions = net.arange(widest) + floor_divided(net, scaled, count)
         yield axis, positions, positions < floor_divided(net, scaled + (size + count - 1), count)
 
 
 def _maxima(net: Network, x: Value, windows: Windows, with_places: bool) -> Any:
-    """A place counts through the spatial axes as if they were one. Of equal maxima the first is taken."""
-    places: Any = None
+    """A place counts through the spatial axes as if they were one. Of equal maxima the first is taken.
+
+    One gather reads whole windows: TensorRT unrolls a gather of a reduction into a kernel too large to compile.
+    """
+    places, first_axis = net.constant([[0]]), x.ndim
     step: Size = 1
-    for axis, positions, counts in windows:
+    for first_axis, positions, counts in windows:
         first = net.reduce("MIN", net.where(counts, positions, 2**31 - 1), [1], True)
-        positions, size = net.where(counts, positions, first), x.size(axis)
-        seen = take(net, x, positions, axis)
-        x = net.extreme("MAX", seen, [axis + 1], False)
-        if with_places:
-            own = lined_up(net, positions * step, axis, seen.ndim)
-            candidates = own if places is None else own + take(net, places, positions, axis)
-            wins = seen.equals(unsqueezed(net, x, axis + 1))
-            places = net.reduce("MIN", net.where(wins, candidates, 2**31 - 1), [axis + 1], False)
-            if x.dtype.is_floating_point:  # Of several NaNs, torch takes the last.
-                last = net.reduce("MAX", net.where(seen.is_nan(), candidates, 0), [axis + 1], False)
-                places = net.where(x.is_nan(), last, places)
-            step = step * size
-    return (x, places) if with_places else x
+        own = unsqueezed(net, unsqueezed(net, net.where(counts, positions, first) * step, 2), 1)
+        places = merged(net, merged(net, own + unsqueezed(net, places, 1), 2, 2), 0, 2)
+        step = step * x.size(first_axis)
+    seen = take(net, merged(net, x, first_axis, x.ndim - first_axis), places, first_axis)
+    best = net.extreme("MAX", seen, [-1], True)
+    if not with_places:
+        return net.reshape(best, net.shape)
+    found = net.reduce("MIN", net.where(seen.equals(best), places, 2**31 - 1), [-1], True)
+    if x.dtype.is_floating_point:  # Of several NaNs, torch takes the last.
+        found = net.where(best.is_nan(), net.reduce("MAX", net.where(seen.is_nan(), places, 0), [-1], True), found)
+    return net.reshape(best, net.shape), net.reshape(found, net.shape)
 
 
 def _means(net: Network, x: Value, windows: Windows) -> Value:
