@@ -51,14 +51,18 @@ def _serve() -> None:
     """The first request loads a program, and each later one runs it. A reply that is text is an error."""
     replies = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)
-    run = None
-    while sys.stdin.buffer.peek(1):  # type: ignore[attr-defined]
-        request, reply = pickle.load(sys.stdin.buffer), []
+    run: Run | None = None
+    reply: Any
+    while True:  # Until the pipe closes.
+        request = pickle.load(sys.stdin.buffer)
         try:
-            run, reply = (run, run(request)) if run else (load(*request), reply)
+            if run is None:
+                run, reply = load(*request), []
+            else:
+                reply = run(request)
         except Exception as error:
-            lines = [line.strip() for line in str(error).splitlines()]
-            reply = next((line for line in reversed(lines) if "Error: " in line), repr(error))  # type: ignore[assignment]
+            causes = [line.strip() for line in str(error).splitlines() if "Error: " in line]
+            reply = causes[-1] if causes else repr(error)
         pickle.dump(reply, replies)
         replies.flush()
 

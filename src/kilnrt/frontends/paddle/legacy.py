@@ -195,11 +195,11 @@ class _Reader:
     def _reach_the_front(self, attributes: dict[str, Any]) -> None:
         """Paddle 2 writes x[::-1] with the end -1, which Paddle 3 takes for the last element."""
         ends, steps = attributes.get("ends"), attributes.get("strides", attributes.get("steps"))
-        for axis, (end, step) in enumerate(
-            zip(ends, steps, strict=False) if isinstance(ends, list) and isinstance(steps, list) else ()
-        ):
+        if not isinstance(ends, list) or not isinstance(steps, list):
+            return
+        for axis, (end, step) in enumerate(zip(ends, steps, strict=False)):
             if end == -1 and isinstance(step, int) and step < 0:
-                attributes["ends"][axis] = 1 - 2**31
+                ends[axis] = 1 - 2**31
                 self._program.misread = "it misreads the reversed slices that Paddle 2 wrote"
 
     def _operand(self, op: _Op, slots: str, node: Node, scope: Scope) -> str | None:
