@@ -19,6 +19,7 @@ from kilnrt.core.events import Events
 from kilnrt.core.options import Options
 from kilnrt.ir.nodes import is_computed, is_tensor
 from kilnrt.ir.region import Region
+from kilnrt.planner import remedies
 from kilnrt.planner.checks import Checks
 from kilnrt.planner.parsed import uses_tf32
 from kilnrt.planner.plan import split
@@ -39,7 +40,7 @@ def plain_engine(prepared: Prepared, options: Options, events: Events) -> bytes:
     An ONNX file that kilnrt cannot import or convert whole goes to TensorRT's own parser.
     """
     options = replace(options, require_full_compilation=True)
-    signature, device, library = prepared.graph.signature, prepared.device, find_library(options.tensorrt.library)
+    signature = prepared.graph.signature
     if signature.writes:
         name = (signature.inputs + signature.state)[signature.writes[0]].name
         raise BuildError(f"The model writes to {name!r}, which a plain engine cannot. Use kilnrt.compile.")
@@ -47,6 +48,19 @@ def plain_engine(prepared: Prepared, options: Options, events: Events) -> bytes:
         raise BuildError("The model returns a number that depends on its sizes. An engine returns tensors alone.")
     with last_resort(prepared):
         checks = reference_checks(prepared, options, events)
+    try:
+        return _verified_engine(prepared, checks, options, events)
+    except VerificationError:
+        products = remedies.tf32_products(prepared.graph.calls())
+        if not (options.repair and checks.precision == "tf32" and products):
+            raise
+    remedies.forbid_tf32(products)
+    return _verified_engine(prepared, checks, options, events)
+
+
+def _verified_engine(prepared: Prepared, checks: Checks, options: Options, events: Events) -> bytes:
+    device, library = prepared.device, find_library(options.tensorrt.library)
+    with last_resort(prepared):
         plan, layout, region = _build(prepared, options, events)
     with on_device(device), events.stage("verify"):
         target = Target(device, options, events)

@@ -59,6 +59,7 @@ def parse_plan(
         (),
         tuple(binding(outputs[name], (None,) * len(outputs[name].shape)) for name in signature.result_names),
         device.dla_core,
+        branches=any(network.get_layer(i).type == library.trt.LayerType.CONDITION for i in range(network.num_layers)),
     )
     if [b.dtype for b in layout.inputs] != [spec.dtype for spec in signature.inputs]:
         raise BuildError("the parser changes the type of an input")
