@@ -88,19 +88,28 @@ def _adaptive_windows(net: Network, x: Value, rank: int) -> Windows:
         yield axis, positions, positions < floor_divided(net, scaled + (size + count - 1), count)
 
 
-def _maxima(net: Network, x: Value, windows: Windows, with_places: bool) -> Any:
-    """A place counts through the spatial axes as if they were one. Of equal maxima the first is taken.
+def _gathered(net: Network, x: Value, windows: Windows) -> tuple[Value, Value, Value]:
+    """The windows' elements, their places among the merged spatial axes, and which count, with one window a row.
 
-    One gather reads whole windows: TensorRT unrolls a gather of a reduction into a kernel too large to compile.
+    It is one gather: TensorRT unrolls a gather of a reduction into a kernel too large to compile.
     """
-    places, first_axis = net.constant([[0]]), x.ndim
+
+    def joined(name: str, outer: Value, inner: Value) -> Value:
+        pairs = net.binary(name, unsqueezed(net, unsqueezed(net, outer, 2), 1), unsqueezed(net, inner, 1))
+        return merged(net, merged(net, pairs, 2, 2), 0, 2)
+
+    places, counted, axis = net.constant([[0]]), net.constant([[True]]), x.ndim
     step: Size = 1
-    for first_axis, positions, counts in windows:
+    for axis, positions, counts in windows:
         first = net.reduce("MIN", net.where(counts, positions, 2**31 - 1), [1], True)
-        own = unsqueezed(net, unsqueezed(net, net.where(counts, positions, first) * step, 2), 1)
-        places = merged(net, merged(net, own + unsqueezed(net, places, 1), 2, 2), 0, 2)
-        step = step * x.size(first_axis)
-    seen = take(net, merged(net, x, first_axis, x.ndim - first_axis), places, first_axis)
+        places = joined("SUM", net.where(counts, positions, first) * step, places)
+        counted, step = joined("AND", counts, counted), step * x.size(axis)
+    return take(net, merged(net, x, axis, x.ndim - axis), places, axis), places, counted
+
+
+def _maxima(net: Network, x: Value, windows: Windows, with_places: bool) -> Any:
+    """Of equal maxima the first is taken. What does not count repeats an element that does."""
+    seen, places, _ = _gathered(net, x, windows)
     best = net.extreme("MAX", seen, [-1], True)
     if not with_places:
         return net.reshape(best, net.shape)
@@ -111,17 +120,12 @@ def _maxima(net: Network, x: Value, windows: Windows, with_places: bool) -> Any:
 
 
 def _means(net: Network, x: Value, windows: Windows) -> Value:
-    x = x.to(torch.float32)
-    for axis, positions, counts in windows:
-        seen = take(net, x, net.where(counts, positions, 0), axis)
-        counts = lined_up(net, counts, axis, seen.ndim)
-        total = net.reduce("SUM", net.where(counts, seen, 0), [axis + 1], False)
-        x = total / lined_up(net, _count(net, counts), axis, total.ndim)
-    return x
+    seen, _, counts = _gathered(net, x.to(torch.float32), windows)
+    return net.reshape(net.reduce("SUM", net.where(counts, seen, 0), [-1], False) / _count(net, counts), net.shape)
 
 
 def _count(net: Network, counts: Value) -> Value:
-    return net.reduce("SUM", counts.to(torch.float32), range(1, counts.ndim), False)
+    return net.reduce("SUM", counts.to(torch.float32), [1], False)
 
 
 def max_pool(rank: int, with_places: bool, net: Network, x: Value, *settings: Any) -> Any:
