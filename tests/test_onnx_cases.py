@@ -22,7 +22,7 @@ REFUSED = {
     r"averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True": "ONNX Runtime disagrees with the case",
 }
 # These graphs compute log(1 + 8e-18), which is 0, and expect what LogSoftmax itself gives.
-UNREACHABLE = r"logsoftmax_small_log_probability_float64_axis_.*_expanded.*"
+UNREACHABLE = r"logsoftmax_small_log_probability_float64_axis_-?\d_expanded(_ver18)?"
 SHARES = 16
 
 
