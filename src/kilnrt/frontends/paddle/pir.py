@@ -150,8 +150,8 @@ class _Reader:
         if not isinstance(name, str) or len(results) != 1:
             raise Malformed("it has an input or a parameter without a name")
         declared = _declared(name, results[0].type)
-        if kind == "p" and (op.flags[:1] == [0] or name.endswith("__non_persistable")):
-            # It is not stored. An RNN's dropout state is one such, which inference never reads.
+        if kind == "p" and op.flags[:1] == [0]:
+            # It is not persistable, so not stored. An RNN's dropout state is one such, which inference never reads.
             scope.nodes.append(Node("empty", [], [scope.write(self._variable(results[0].id))], {"shape": [0]}, name))
             return
         is_parameter = kind == "p" or (kind == "data" and _attributes(op.flags).get("persistable") == [True])
