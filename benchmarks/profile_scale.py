@@ -1,4 +1,4 @@
-"""How long the profiler takes on a model of very many small ops, tracing included.
+"""How long the profiler takes on a model of very many small ops, and how much of that torch's tracing is.
 
 usage: python benchmarks/profile_scale.py [--ops 10000] [--device cpu] [--compiled]
 """
@@ -22,6 +22,17 @@ def timed(what):
     print(f"{what}: {time.perf_counter() - wall:.2f} s ({time.process_time() - cpu:.2f} s of CPU)", flush=True)
 
 
+class TimedTrace(torch.profiler.profile):
+    def start(self):
+        self.timer = timed("  tracing")
+        self.timer.__enter__()
+        super().start()
+
+    def stop(self):
+        super().stop()
+        self.timer.__exit__(None, None, None)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--ops", type=int, default=10_000)
@@ -31,6 +42,7 @@ def main():
     blocks = [nn.Sequential(nn.Linear(16, 16), nn.Tanh()) for _ in range(arguments.ops // 2)]
     model, x = nn.Sequential(*blocks).to(arguments.device).eval(), torch.randn(4, 16, device=arguments.device)
     kilnrt.profile(blocks[0], (x,))  # Imports, and the device's limits.
+    torch.profiler.profile = TimedTrace
     subjects = {"uncompiled": model}
     if arguments.compiled:
         subjects["compiled"] = kilnrt.compile(model, (x,), backends=["eager"], device=arguments.device)
