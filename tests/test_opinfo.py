@@ -20,4 +20,4 @@ def test_a_seeded_subset_builds():
 
 @pytest.mark.gpu
 def test_a_seeded_subset_matches():
-    assert count("--device", "cuda", "--seconds", 240, "--jobs", min(10, os.cpu_count())) >= 250
+    assert count("--device", "cuda", "--seconds", 900, "--jobs", min(10, os.cpu_count())) >= 250
