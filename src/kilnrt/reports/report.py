@@ -105,8 +105,11 @@ class Report:
         return table(("plan", "ms", "error", "build s", "outcome"), rows) if rows else ""
 
     def _repairs(self) -> str:
-        rows = [(r.plan, _some(r.ops), _some(r.origins), r.remedy, r.fault) for r in self.repairs]
-        return table(("plan", "ops", "in", "remedy", "fault"), rows) if rows else ""
+        """Not a table, which would cut the names short on a narrow terminal."""
+        lines = []
+        for r in self.repairs:
+            lines += [f"  {r.plan}: {_some(r.ops)} in {_some(r.origins)}: {r.remedy}", f"    fault: {r.fault}"]
+        return "\n".join(map(printable, lines))
 
     def _regions(self) -> str:
         rows = [
