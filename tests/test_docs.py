@@ -18,7 +18,9 @@ def test_the_demo(tmp_path):
     assert (tmp_path / "minilm.engine").read_bytes()[1:4] == b"trt" and (tmp_path / "minilm.kiln").is_file()
 
 
-@pytest.mark.parametrize("page", ["README.md", *(f"docs/{n}.md" for n in ("reference", "ops", "profiling", "control-flow"))])
+@pytest.mark.parametrize(
+    "page", ["README.md", *(f"docs/{n}.md" for n in ("reference", "ops", "profiling", "control-flow"))]
+)
 def test_the_code_on_a_page_runs(page, tmp_path):
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
     done = python("-c", "\n".join(blocks), cwd=tmp_path)

@@ -132,6 +132,7 @@ CASES = {
     "gru": (recurrent(lambda **more: nn.GRU(16, 8, bidirectional=True, **more)), SEQUENCES),
     "rnn": (lambda: each(nn.RNN(16, 8), nn.RNN(16, 8, nonlinearity="relu")), SEQUENCES),
     "branches": (lambda: Function(branches, first=mlp(), second=mlp()), ROWS),
+    "fixed_branches": (lambda: Function(branches, first=mlp(), second=mlp()), Input((3, 16))),
     "loops": (lambda: Function(loops, layer=mlp()), ROWS),
 }  # fmt: skip
 

@@ -9,7 +9,7 @@ from torch.fx import Node
 
 from kilnrt.backends.tensorrt.network import DTYPES
 from kilnrt.core.errors import summary
-from kilnrt.ir.bodies import typed_bodies
+from kilnrt.ir.bodies import COND, WHILE_LOOP, typed_bodies
 from kilnrt.ir.graph import Graph
 from kilnrt.ir.nodes import dtype_name, is_computed, is_size, is_tensor, op_name, tensors
 from kilnrt.passes import optimize
@@ -30,6 +30,8 @@ def refusal(graph: Graph, node: Node, refuse: Refuse) -> str | None:
             optimize(body, None, Selector(), Selector())
             decompose_refused(body, partial(_is_refused, body, refuse), Selector())
         node.meta["bodies"] = bodies
+    if node.target is COND and graph.dims and _loops(node):
+        return "both branches would run where sizes vary, and one has a loop that might then not end"
     for body in node.meta["bodies"]:
         if not all(is_tensor(result) or is_size(result) for result in body.outputs):
             return "it carries a Python number"
@@ -37,6 +39,11 @@ def refusal(graph: Graph, node: Node, refuse: Refuse) -> str | None:
             if reason := _reason(body, refuse, inner):
                 return f"its body holds {op_name(inner)}, and {reason}"
     return None
+
+
+def _loops(node: Node) -> bool:
+    bodies = node.meta.get("bodies", ())
+    return any(body.calls(WHILE_LOOP) or any(map(_loops, body.calls(COND))) for body in bodies)
 
 
 def _is_refused(body: Graph, refuse: Refuse, node: Node) -> bool:
