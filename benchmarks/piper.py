@@ -9,19 +9,29 @@ import torch
 from huggingface_hub import hf_hub_download
 
 import kilnrt
+from kilnrt.core.events import PhaseStarted
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--backends", default="tensorrt,eager")
 parser.add_argument("--precision")
 parser.add_argument("--phonemes", type=int, default=64)
+parser.add_argument("--fixed", action="store_true", help="take only that many phonemes, which builds sooner")
 given = parser.parse_args()
+
+begun = time.perf_counter()
+
+
+def log(event):
+    if isinstance(event, PhaseStarted) and event.parent is None:
+        print(f"{time.perf_counter() - begun:4.0f} s  {event.name}", flush=True)
+
 
 path = hf_hub_download("rhasspy/piper-voices", "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx")
 ids = torch.randint(1, 130, (1, given.phonemes), generator=torch.Generator().manual_seed(0))
 length, noisy, quiet = torch.tensor([given.phonemes]), torch.tensor([0.667, 1.0, 0.8]), torch.tensor([0.0, 1.0, 0.0])
 phonemes = kilnrt.Dim("phonemes", min=8, opt=given.phonemes, max=given.phonemes * 3 // 2)
-inputs = [kilnrt.Input((1, phonemes), example=ids), length, noisy]
-voice = kilnrt.compile(path, inputs, backends=given.backends.split(","), precision=given.precision)
+inputs = [ids if given.fixed else kilnrt.Input((1, phonemes), example=ids), length, noisy]
+voice = kilnrt.compile(path, inputs, backends=given.backends.split(","), precision=given.precision, on_event=log)
 print(voice.report, flush=True)
 
 feeds = {"input": ids.numpy(), "input_lengths": length.numpy(), "scales": quiet.numpy()}

@@ -37,11 +37,10 @@ def test_pp_ocr_becomes_one_engine_with_dynamic_shapes(part):
 
 
 @pytest.mark.parametrize("part", OCR_SHAPES)
-def test_pp_ocr_matches(part, device, monkeypatch):
-    if part == "det":  # On noise its sigmoid is far out in the tail, where TF32 costs 3% and the planner must repair.
-        monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+def test_pp_ocr_matches(part, device):
+    """On noise the detector's sigmoid is far out in its tail, where TF32 costs 3% and the planner must repair."""
     path = downloads.pp_ocr(part, "onnx")
-    fast = compile_on(device, path, [Input(OCR_SHAPES[part])], require_full_compilation=True)
+    fast = compile_on(device, path, [Input(OCR_SHAPES[part])], require_full_compilation=True, repair=part == "det")
     print(fast.report)
     for shape in OCR_CALLS[part]:
         x = torch.randn(shape)
