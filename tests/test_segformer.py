@@ -1,0 +1,21 @@
+"""TensorRT for RTX 1.6 gets SegFormer wrong at a batch of 2. These narrow down where."""
+
+import pytest
+import torch
+from architectures import ARCHITECTURES, create
+from support import compile_on, relative_error
+
+from kilnrt.backends.tensorrt.converters import resizing
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("way", ["gathered", "repaired", "encoder", "single"])
+def test_segformer(way, monkeypatch):
+    model = create("segformer-b0", "cuda")
+    x = torch.randn(ARCHITECTURES["segformer-b0"].inputs["pixel_values"].shape, device="cuda")
+    if way == "gathered":
+        monkeypatch.setattr(resizing, "is_certain", lambda _: False)
+    model, x = model.segformer if way == "encoder" else model, x[:1] if way == "single" else x
+    fast = compile_on("cuda", model, (x,), precision="fp16", cuda_graphs=0, repair=way == "repaired")
+    print(fast.report)
+    assert relative_error(fast(x)[0], model(x)[0]) < 5e-3
