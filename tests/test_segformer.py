@@ -5,14 +5,23 @@ import torch
 from architectures import ARCHITECTURES, create
 from support import compile_on, relative_error
 
+from kilnrt.backends.tensorrt import builder
 from kilnrt.backends.tensorrt.converters import resizing
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("way", ["gathered", "repaired", "encoder", "single"])
+@pytest.mark.parametrize("way", ["one_stream", "gathered", "repaired", "encoder", "single"])
 def test_segformer(way, monkeypatch):
     model = create("segformer-b0", "cuda")
     x = torch.randn(ARCHITECTURES["segformer-b0"].inputs["pixel_values"].shape, device="cuda")
+    if way == "one_stream":
+        configure = builder.configure
+
+        def on_one_stream(config, *rest):
+            configure(config, *rest)
+            config.max_aux_streams = 0
+
+        monkeypatch.setattr(builder, "configure", on_one_stream)
     if way == "gathered":
         monkeypatch.setattr(resizing, "is_certain", lambda _: False)
     model, x = model.segformer if way == "encoder" else model, x[:1] if way == "single" else x
