@@ -28,3 +28,14 @@ def test_segformer(way, monkeypatch):
     fast = compile_on("cuda", model, (x,), precision="fp16", cuda_graphs=0, repair=way == "repaired")
     print(fast.report)
     assert relative_error(fast(x)[0], model(x)[0]) < 5e-3
+
+
+@pytest.mark.gpu
+def test_an_fp32_resnet_is_right_on_one_stream(monkeypatch):
+    import models
+
+    configure = builder.configure
+    monkeypatch.setattr(builder, "configure", lambda c, *rest: (configure(c, *rest), setattr(c, "max_aux_streams", 0)))
+    model, draw = models.create("resnet50", "cuda")
+    fast = compile_on("cuda", model, (x := draw(1),))
+    assert max(relative_error(fast(x), model(x)) for _ in range(50)) < 1e-2
