@@ -59,17 +59,18 @@ def test_a_mixed_plan_builds_no_fused_region_again(monkeypatch):
 
 
 @pytest.mark.gpu
-def test_a_mixed_plan_is_timed_saved_and_loaded(monkeypatch, tmp_path):
+@pytest.mark.parametrize("other", ["tensorrt", "inductor"])
+def test_a_mixed_plan_is_timed_saved_and_loaded(other, monkeypatch, tmp_path):
     def favouring_mixed(calls, device):
         return {name: ms if "+" in name else ms + 100 for name, ms in interleaved_ms(calls, device).items()}
 
     monkeypatch.setattr("kilnrt.planner.choose.interleaved_ms", favouring_mixed)
     model = Function(lambda first, second, x: second(scattered(first(x), 2)), first=mlp(64), second=mlp(64)).cuda()
     x = torch.randn(8, 64).cuda()
-    fast = kilnrt.compile(model, (x,), precision="fp16", backends=["fused", "tensorrt"], repair=False)
+    fast = kilnrt.compile(model, (x,), precision="fp16", backends=["fused", other], repair=False)
     fast.save(tmp_path / "model.kiln")
     for program in (fast, kilnrt.load(tmp_path / "model.kiln")):
-        assert program.report.plan == "fused+tensorrt" and not program.report.notes
-        assert backends_of(program.report) == ["fused", "tensorrt", "fused"]
+        assert program.report.plan == f"fused+{other}" and not program.report.notes
+        assert backends_of(program.report) == ["fused", other, "fused"]
         assert relative_error(program(x), model(x)) < 5e-3
         assert [len(replayer.graphs) for replayer in program._executor.replayers] == [1]

@@ -236,6 +236,18 @@ def test_a_wrong_converter_among_100_layers(monkeypatch):
 
 
 @pytest.mark.gpu
+def test_a_converter_that_is_wrong_in_fp16_alone(monkeypatch):
+    def convert(net, x, *_):
+        return x if x.dtype == torch.half else net.activation(x, "SOFTPLUS", alpha=1, beta=1)
+
+    register(monkeypatch, aten.softplus.default, convert)
+    model, x = deep(3, odd=(1,), device="cuda").half(), torch.randn(4, 16).cuda().half()
+    fast = kilnrt.compile(model, (x,), backends="tensorrt")
+    assert relative_error(fast(x), model(x)) < 5e-3 and backends_of(fast.report) == ["tensorrt"]
+    assert [(r.remedy, r.ops) for r in fast.report.repairs] == [("raised to FP32", ("aten.softplus.default",))]
+
+
+@pytest.mark.gpu
 def test_a_residual_block_with_a_projection_in_fp32():
     """On Hopper, TensorRT for RTX 1.6 builds an engine with a race for this first block of ResNet-50."""
     branch = nn.Conv2d(64, 64, 1), nn.ReLU(), nn.Conv2d(64, 64, 3, padding=1), nn.ReLU(), nn.Conv2d(64, 256, 1)
