@@ -58,11 +58,7 @@ def main():
     figures |= {"compile_s": time.perf_counter() - start, "peak_mib": peak_mib(), "stages_s": fast.report.seconds}
 
     (graph,) = fast._executor.replayers[0].graphs.values()
-    results = {}  # The bare graph writes where the last call's results are, so they must stay.
-    calls = {
-        "call": lambda: results.update(fast(**inputs)),
-        "replay": lambda: driver.cuGraphLaunch(graph.executable, 0),
-    }
+    calls = {"call": lambda: fast(**inputs), "replay": lambda: driver.cuGraphLaunch(graph.executable, 0)}
     latency = interleaved_ms(calls, torch.device("cuda"))
     figures |= {
         "plan": fast.report.plan,

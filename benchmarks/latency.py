@@ -95,6 +95,7 @@ def measure(prepare, entries, arguments):
         results[key] = dict(zip(("model", "batch", "runner"), key, strict=True)) | _receive(worker, deadline)
         if "failure" in results[key]:
             processes[key].kill()
+    print("All have compiled. Timing.", file=sys.stderr, flush=True)
     for row in rows:
         times = {key: [] for key in workers if key[:2] == row and "failure" not in results[key]}
         for _ in range(ROUNDS):

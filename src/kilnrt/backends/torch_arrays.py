@@ -35,8 +35,8 @@ class TorchArrays:
     def empty(self, shape: Sequence[int], dtype: str) -> torch.Tensor:
         return torch.empty(shape, dtype=getattr(torch, dtype), device=self.device)
 
-    empty_like = staticmethod(torch.empty_like)
-    pointer = staticmethod(torch.Tensor.data_ptr)
+    def pointer(self, array: torch.Tensor) -> int:
+        return array.data_ptr()
 
     def to_bytes(self, array: torch.Tensor) -> memoryview:
         return to_bytes(array)

@@ -29,9 +29,10 @@ class CudaGraph:
                 self.outputs = program.run(self.inputs, sizes)
             finally:
                 status, graph = driver.cuStreamEndCapture(stream)
-        self.graph = checked((status, graph))
-        weakref.finalize(self, driver.cuGraphDestroy, graph).atexit = False
-        self.executable = checked(driver.cuGraphInstantiate(graph, 0))
+        try:
+            self.executable = checked(driver.cuGraphInstantiate(checked((status, graph)), 0))
+        finally:
+            driver.cuGraphDestroy(graph)
         weakref.finalize(self, driver.cuGraphExecDestroy, self.executable).atexit = False
 
     def replay(self, inputs: list[Any]) -> list[Any]:

@@ -67,10 +67,6 @@ class Launch:
     blocks: size_math.Expr
     ops: tuple[str, ...] = ()
 
-    @property
-    def argument_count(self) -> int:
-        return len(self.buffers) + 2 + len(self.sizes) + 5 * len(self.matrices) + _TRITON_EXTRA_ARGUMENTS
-
 
 @dataclass(frozen=True)
 class KernelLayout:

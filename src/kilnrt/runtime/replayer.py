@@ -9,7 +9,6 @@ from kilnrt.core.errors import summary
 from kilnrt.core.signature import Sizes
 from kilnrt.runtime.arrays import Arrays
 from kilnrt.runtime.cuda_graphs import CudaGraph
-from kilnrt.runtime.kernel_graphs import KernelGraph, is_all_kernels
 from kilnrt.runtime.program import Program
 
 log = logging.getLogger("kilnrt")
@@ -45,8 +44,7 @@ class Replayer:
         try:
             for instruction in self.program.instructions:
                 instruction.step.reserve(sizes)
-            kind = KernelGraph if is_all_kernels(self.program) else CudaGraph
-            self.graphs[sizes] = kind(self.program, self.arrays, inputs, sizes)
+            self.graphs[sizes] = CudaGraph(self.program, self.arrays, inputs, sizes)
         except Exception as error:  # A fault in the program itself shows again in the direct launch.
             self.failure = summary(error)
             log.info("CUDA graph capture failed, so the steps are launched directly: %s", self.failure)
