@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import threading
 import time
 from collections.abc import Callable
@@ -18,6 +19,7 @@ T = TypeVar("T")
 
 _CANCEL_SECONDS = 1.0
 _RELEASE_SECONDS = 0.03
+_LIBC = ctypes.CDLL(None)
 
 
 def monitor(trt: Any, events: Events) -> Any:
@@ -60,7 +62,8 @@ def monitor(trt: Any, events: Events) -> Any:
 def interruptible(work: Callable[[], T], device: Device, reads: Any, cancel: Callable[[], None] = lambda: None) -> T:
     """Python handles Ctrl-C only on its main thread and between bytecodes, so the work gets another thread.
 
-    `reads` is the spool that TensorRT copies from. Its pages are given back while that goes on.
+    `reads` is the spool that TensorRT copies from. Its pages are given back while that goes on, and so is what
+    TensorRT's threads have freed, which glibc would keep.
     """
     outcome: Future[T] = Future()
 
@@ -75,9 +78,11 @@ def interruptible(work: Callable[[], T], device: Device, reads: Any, cancel: Cal
     # No daemon: exiting under a thread that is inside TensorRT would crash the interpreter.
     threading.Thread(target=run, name="kilnrt-tensorrt").start()
     try:
-        while wait([outcome], _RELEASE_SECONDS).not_done:
+        running = True
+        while running:
+            running = bool(wait([outcome], _RELEASE_SECONDS).not_done)
             release(reads)
-        release(reads)
+            _LIBC.malloc_trim(0)
         return outcome.result()
     except KeyboardInterrupt:
         cancel()
