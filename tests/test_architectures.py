@@ -34,10 +34,7 @@ def test_the_engine_builds(name):
 def test_one_engine_matches_the_source(name):
     model, needs_repair = create(name, "cuda"), name in WRONG_IN_TENSORRT
     fast = compile_on("cuda", model, ARCHITECTURES[name].inputs, precision="fp16", cuda_graphs=0, repair=needs_repair)
-    if needs_repair:
-        print(fast.report)
-    else:
-        assert_one_engine(fast.report)
+    assert_one_engine(fast.report)
     for sizes in dict.fromkeys(map(fast.signature.corner, ("opt", "min", "max"))):
         given = dict(zip(fast.signature.arguments, fast.synthetic_inputs(sizes), strict=True))
         wanted = tree_leaves(model(**given))

@@ -190,6 +190,15 @@ def test_a_branch_that_tensorrt_cannot_take_is_named():
     assert "its body holds aten._to_copy" in refusal.reason and "float64" in refusal.reason
 
 
+def test_a_loop_is_not_run_on_the_other_branchs_data():
+    def grow(x):
+        return while_loop(lambda y: y.sum() < 100, lambda y: (y * 2,), (x,))[0]
+
+    model = Function(lambda x: torch.cond(x.sum() > 0, grow, torch.cos, (x,)))
+    (refusal,) = [r for r in kilnrt.explain(model, [ROWS]).refusals if r.op == "cond"]
+    assert "might then not end" in refusal.reason
+
+
 def test_a_size_that_floats_round_otherwise_is_refused():
     def resized(factor):
         model = Function(lambda x: F.interpolate(x, scale_factor=factor))
