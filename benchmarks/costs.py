@@ -7,6 +7,7 @@ import argparse
 import importlib
 import json
 import resource
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -59,11 +60,12 @@ def main():
 
     (graph,) = fast._executor.replayers[0].graphs.values()
     calls = {"call": lambda: fast(**inputs), "replay": lambda: driver.cuGraphLaunch(graph.executable, 0)}
-    latency = interleaved_ms(calls, torch.device("cuda"))
+    turns = [interleaved_ms(calls, torch.device("cuda")) for _ in range(15)]
+    added = sorted((turn["call"] - turn["replay"]) * 1e3 for turn in turns)
     figures |= {
         "plan": fast.report.plan,
-        "call_ms": latency["call"],
-        "added_us": (latency["call"] - latency["replay"]) * 1e3,
+        "call_ms": statistics.median(turn["call"] for turn in turns),
+        "added_us": {"least": added[0], "median": statistics.median(added), "most": added[-1]},
     }
 
     print(json.dumps(figures, indent=1), flush=True)

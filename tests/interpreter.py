@@ -4,6 +4,7 @@ import re
 import runpy
 
 import torch
+from gluon_emulation import emulated
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from kilnrt.backends.fused.kernels.tiles import Gpu
@@ -33,8 +34,9 @@ class InterpretedStep:
         self.kernels = []
         for family, tile in tiles.items():
             kernel = lowering.kernel(family, tile)
-            (path := folder / f"kernel{len(list(folder.iterdir()))}.py").write_text(kernel.source)
-            self.kernels.append((runpy.run_path(str(path))["kernel"], kernel.signature))
+            source, names = emulated(kernel.source) if tile.preloads else (kernel.source, {})
+            (path := folder / f"kernel{len(list(folder.iterdir()))}.py").write_text(source)
+            self.kernels.append((runpy.run_path(str(path), names)["kernel"], kernel.signature))
 
     def run(self, inputs, sizes):
         layout, named = self.layout, dict(zip(self.layout.dims, sizes, strict=True))

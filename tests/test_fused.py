@@ -116,19 +116,30 @@ def test_on_the_gpu(name, seed, dtype, monkeypatch):
     assert all((torch.stack(results) == results[0]).all() for results in replays)
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize("seed", range(4))
-@pytest.mark.parametrize("name", ["deep_linear", "gated", "sequence_first", "bert"])
-def test_preloading_tiles_on_the_gpu(name, seed, monkeypatch):
-    """Triton's interpreter cannot run these, so they get draws of their own."""
-    candidates = lowering._TEMPLATES["product"][0]
+@pytest.fixture(params=["deep_linear", "gated", "sequence_first", "bert"])
+def preloading_case(request, monkeypatch):
+    """These tiles are few among the candidates, so they get draws of their own."""
+    candidates, generate = lowering._TEMPLATES["product"]
 
     def preloading(*arguments):
         tiles = candidates(*arguments)
         return [tile for tile in tiles if tile.preloads] or tiles
 
-    monkeypatch.setitem(lowering._TEMPLATES, "product", (preloading, lowering._TEMPLATES["product"][1]))
-    test_on_the_gpu(name, seed, (torch.half, torch.bfloat16)[seed // 2], monkeypatch)
+    monkeypatch.setitem(lowering._TEMPLATES, "product", (preloading, generate))
+    return request.param
+
+
+@needs_interpreter
+@pytest.mark.parametrize("seed", [0, 1])
+def test_preloading_tiles_in_the_interpreter(preloading_case, seed, tmp_path, monkeypatch):
+    test_in_the_interpreter(preloading_case, seed, torch.half, tmp_path, monkeypatch)
+    assert any("warpgroup_mma" in path.read_text() for path in tmp_path.glob("*.py"))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("seed", range(4))
+def test_preloading_tiles_on_the_gpu(preloading_case, seed, monkeypatch):
+    test_on_the_gpu(preloading_case, seed, (torch.half, torch.bfloat16)[seed // 2], monkeypatch)
 
 
 @pytest.mark.gpu

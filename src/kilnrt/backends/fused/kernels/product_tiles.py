@@ -70,7 +70,7 @@ def candidates(schedule: Schedule, task: Task, gpu: Gpu) -> list[Tile]:
     whole = [shape for shape in ranked if shape[2] == 1][: SHAPES_TO_TIME // 2]
     chosen = sorted(list(dict.fromkeys(whole + ranked))[:SHAPES_TO_TIME], key=cost)
     tiles = [tile for shape in chosen for tile in _pipelines(product, halves, *shape, blocks(*shape), gpu)]
-    if gpu.capability == 90 and product.plain and item == 2:
+    if gpu.capability in (90, None) and product.plain and item == 2:
         few = [shape for shape in shapes if blocks(*shape) <= gpu.processors]
         tiles += _preloading(product, halves, few, gpu)
     return list(dict.fromkeys(tiles))
