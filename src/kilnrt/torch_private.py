@@ -282,6 +282,29 @@ def convolving_anywhere(operands: Sequence[Any]) -> Iterator[None]:
         yield
 
 
+@contextmanager
+def tracing_any_convolution() -> Iterator[None]:
+    """What `convolving_anywhere` does for one op, for a whole export."""
+    from torch._meta_registrations import meta_conv
+    from torch._subclasses.fake_impls import op_implementations_dict as fakes
+    from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
+
+    op = torch.ops.aten.convolution.default
+    own = fakes[op]
+
+    def fake(mode: Any, called: Any, x: Any, *args: Any, **kwargs: Any) -> Any:
+        if not has_free_unbacked_symbols(x):
+            return own(mode, called, x, *args, **kwargs)
+        with mode:
+            return meta_conv(x, *args, **kwargs)
+
+    fakes[op] = fake
+    try:
+        yield
+    finally:
+        fakes[op] = own
+
+
 def is_fake(tensor: torch.Tensor) -> bool:
     return isinstance(tensor, torch._subclasses.FakeTensor)
 

@@ -91,7 +91,7 @@ def capture(source: Source) -> Graph:
     """Also fills in `source.state`."""
     results: list[tuple[Structure, list[str]]] = []
     try:
-        with _quiet(), torch.no_grad(), torch_private.whole_rnns():
+        with _quiet(), torch.no_grad(), torch_private.whole_rnns(), torch_private.tracing_any_convolution():
             program = _export(source, results)
     except KilnError:
         raise
