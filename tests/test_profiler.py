@@ -19,6 +19,15 @@ PLANS = [
 ]
 
 
+@pytest.fixture(autouse=True)
+def one_thread():
+    """On a busy machine, waiting for a second thread can make any small op the slowest."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(threads)
+
+
 def compiled(model, inputs, device, backend="eager", **options):
     return kilnrt.compile(model, inputs, device=device, backends=[backend], repair=False, time_budget=0.001, **options)
 

@@ -82,6 +82,7 @@ def test_a_name_loses_the_end_that_says_less():
 
 def test_spare_columns_go_before_names_become_unreadable(monkeypatch):
     rows = [Item("n" * 40, 1, remark="r" * 40)]
+    monkeypatch.setenv("COLUMNS", "200")
     assert "r" * 40 in tabulate(rows)
     monkeypatch.setenv("COLUMNS", "50")
     assert tabulate(rows).split() == ["name", "size", "n" * 40, "1"]
