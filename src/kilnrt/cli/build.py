@@ -35,7 +35,7 @@ def build(
     calibration: Annotated[str | None, Option(help="For int8 and fp8: max, percentile, mse or entropy.")] = None,
     scales: Annotated[Path | None, Option(help="Take the scales from this file instead of calibrating.")] = None,
     save_scales: Annotated[Path | None, Option(help="Write the calibrated scales to this file.")] = None,
-    tolerance: Annotated[float | None, Option(help="The relative error that int8 or fp8 may cost.")] = None,
+    tolerance: Annotated[float | None, Option(help="The relative error that int8, fp8 or auto may cost.")] = None,
     disable_pass: Annotated[list[str] | None, Option(help="Graph passes to leave out.")] = None,
     backends: Annotated[list[str] | None, Option(help="The back ends to try.")] = None,
     time_budget: Annotated[float | None, Option(help="Seconds after which no further plan is tried.")] = None,
@@ -45,6 +45,9 @@ def build(
         bool, Option("--require-full-compilation", help="Fail unless TensorRT can take every op.")
     ] = False,
     repair: Annotated[bool, Option(help="Narrow a fault of a back end down, and work around it.")] = True,
+    refittable: Annotated[bool, Option("--refittable", "--refit", help="Let `kilnrt refit` change weights.")] = False,
+    cache: Annotated[bool, Option(help="Use and fill the cache of builds.")] = True,
+    cache_dir: Annotated[Path | None, Option(help="The cache's folder. [default: ~/.cache/kilnrt]")] = None,
     cuda_graphs: Annotated[int | None, Option(help="The most CUDA graphs to keep. 0 turns them off.")] = None,
     device: common.DeviceName = None,
     dla_core: Annotated[int | None, Option("--dla-core", "--useDLACore", help="Build for this DLA core.")] = None,
@@ -65,7 +68,7 @@ def build(
         raise KilnError("Give --dla-core or --device, not both.")
     output = output or (None if save_engine else Path("model.kiln"))
     files = {key: path for key, path in (("output", output), ("engine", save_engine), ("scales", save_scales)) if path}
-    read = {os.path.realpath(os.path.expanduser(path)) for path in (model, *(data or ()), scales) if path}
+    read = {os.path.realpath(os.path.expanduser(path)) for path in (model, *common.batch_files(data), scales) if path}
     if len({os.path.realpath(path.expanduser()) for path in files.values()} - read) < len(files):
         raise KilnError("The model, --data, --output, --save-engine and the scales must be different files.")
     for path in files.values():
@@ -86,6 +89,8 @@ def build(
         "min_block_size": min_block_size,
         "require_full_compilation": require_full_compilation,
         "repair": repair,
+        "refittable": refittable,
+        "cache": cache and (cache_dir or True),
         "cuda_graphs": cuda_graphs,
         "tensorrt": kilnrt.TensorRTOptions(
             workspace=workspace and workspace << 20,

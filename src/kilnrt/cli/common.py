@@ -28,7 +28,8 @@ Runnable = Annotated[
 ]
 Onnx = Annotated[str | None, Option("--onnx", help="The model, as trtexec takes it.")]
 Data = Annotated[
-    list[Path] | None, Option("--data", help="A batch as .npz or .npy. Repeat it, and the batches give the ranges.")
+    list[Path] | None,
+    Option("--data", help="A batch as .npz or .npy, or a folder of them. May be repeated. Batches give the ranges."),
 ]
 InputFile = Annotated[Path | None, Option("--input", "-i", help="An .npz with an array for each input, or one .npy.")]
 Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
@@ -37,7 +38,7 @@ MinShapes = Annotated[str | None, Option("--min-shapes", "--minShapes", help="Th
 OptShapes = Annotated[str | None, Option("--opt-shapes", "--optShapes", help="The usual shapes.")]
 MaxShapes = Annotated[str | None, Option("--max-shapes", "--maxShapes", help="The largest shapes.")]
 Precision = Annotated[
-    str | None, Option(help="fp32, fp16, bf16, or with --data int8 or fp8. The default is the model's own.")
+    str | None, Option(help="fp32, fp16, bf16, or with --data int8, fp8 or auto. The default is the model's own.")
 ]
 DeviceName = Annotated[str | None, Option("--device", help="gpu:0, dla:0 or cpu. The default is the current GPU.")]
 TorchOps = Annotated[list[str] | None, Option("--torch-executed-ops", help="Ops or modules that PyTorch must run.")]
@@ -90,7 +91,22 @@ def in_order(arrays: Any, fast: CompiledModel) -> list[Any]:
 
 
 def batches(paths: list[Path] | None) -> Iterator[Any] | None:
-    return map(read_arrays, paths) if paths else None
+    return map(read_arrays, batch_files(paths)) if paths else None
+
+
+def batch_files(paths: list[Path] | None) -> list[Path]:
+    """A folder stands for the .npz and .npy files in it, in the order of their names."""
+    files = []
+    for path in (path.expanduser() for path in paths or ()):
+        found = sorted(filter(_is_batch, path.iterdir())) if path.is_dir() else [path]
+        if not found:
+            raise FileError(f"The folder {path} holds no .npz or .npy file.")
+        files += found
+    return files
+
+
+def _is_batch(path: Path) -> bool:
+    return path.suffix.lower() in (".npz", ".npy") and not path.name.startswith(".")
 
 
 def open_model(

@@ -54,6 +54,7 @@ class Options:
     min_block_size: int = 3
     require_full_compilation: bool = False
     repair: bool = True
+    refittable: bool = False
     cuda_graphs: int = DEFAULT_GRAPH_LIMIT
     cache: bool | str = True
     tensorrt: TensorRTOptions = TensorRTOptions()
@@ -100,7 +101,7 @@ class Options:
 def _precision(value: Any) -> str:
     name = str(value).strip().lower().removeprefix("torch.")
     name = _PRECISION_SPELLINGS.get(name, name)
-    if name not in (known := (*PRECISIONS, *FORMATS)):
+    if name not in (known := (*PRECISIONS, *FORMATS, "auto")):
         raise KilnError(f"precision {value!r} is not supported. Use one of {', '.join(known)}.")
     return name
 
