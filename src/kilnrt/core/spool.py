@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import mmap
 import tempfile
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from typing import Any
 
 from kilnrt.core.errors import FileError
 
 _ALIGNMENT = 256
+_PIECE_BYTES = 8 << 20
 
 
 class Spool:
@@ -41,3 +44,24 @@ def release(data: Any) -> None:
     """Give back the memory that reading a spool took. The data stays readable."""
     if isinstance(data, mmap.mmap):
         data.madvise(mmap.MADV_DONTNEED)
+
+
+@dataclass(frozen=True)
+class Distant:
+    """Bytes that are not in host memory, such as a GPU's. `fetch` gives those of a slice as a buffer."""
+
+    nbytes: int
+    fetch: Callable[[slice], Any]
+
+
+def pieces(data: Any) -> Iterator[Any]:
+    """A contiguous buffer or a `Distant` in small buffers, so that writing it out takes next to no memory."""
+    if not isinstance(data, Distant):
+        view = memoryview(data)
+        flat = view.cast("B") if view.nbytes else view
+        for piece in pieces(Distant(view.nbytes, flat.__getitem__)):
+            yield piece
+            release(view.obj)
+        return
+    for start in range(0, data.nbytes, _PIECE_BYTES):
+        yield data.fetch(slice(start, start + _PIECE_BYTES))
