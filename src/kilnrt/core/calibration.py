@@ -8,6 +8,8 @@ from dataclasses import dataclass
 from kilnrt.core.errors import KilnError
 
 FORMATS = ("int8", "fp8")
+AUTO = "auto"
+CALIBRATED = (*FORMATS, AUTO)
 METHODS = ("max", "percentile", "mse", "entropy")
 
 

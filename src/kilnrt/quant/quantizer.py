@@ -26,6 +26,8 @@ from kilnrt.ir.tensors import placed
 from kilnrt.passes.selection import Selector
 from kilnrt.planner.accuracy import QUANTIZED, Expected
 from kilnrt.planner.checks import Check, Checks, same_draws
+from kilnrt.planner.choose import Planner
+from kilnrt.planner.plan import Plan
 from kilnrt.quant import rewrite
 from kilnrt.quant.batches import Batches
 from kilnrt.quant.loss import Loss, Run
@@ -89,6 +91,7 @@ class Quantizer:
         """Quantises the graph, and makes the checks fit it. Until now, the checks hold the source's answers."""
         if not self._layers and not graph.calls(QUANTIZE):
             return
+        self._target = target
         calibrates = bool(self._layers) and not self._settings.load
         batches = Batches(self._recording, self._inputs, self._kwargs, source, graph.signature, calibrates)
         if self._format:
@@ -115,6 +118,17 @@ class Quantizer:
         checks.precision = QUANTIZED
         for check in checks.checks:
             check.losses = partial(tuple, flips(check))
+
+    @property
+    def is_active(self) -> bool:
+        return self._loss is not None
+
+    def choose(self, graph: Graph, checks: Checks, report: Report, started: float) -> tuple[Graph, Checks, Plan]:
+        device, events = self._target.device, self._target.events
+        plan = Planner(graph, checks, device, self._options, events, report).choose(started)
+        with plan.executor.capturing("never"):
+            self.confirm(plan.executor.run, report)
+        return graph, checks, plan
 
     def confirm(self, run: Run, report: Report) -> None:
         """Holds the program itself to the tolerance."""
