@@ -59,9 +59,7 @@ class InterpretedStep:
             ]
             matrices = [
                 TensorDescriptor.from_tensor(
-                    pointers[matrix.buffer].as_strided(
-                        (evaluate(matrix.rows, named), matrix.columns), (matrix.columns, 1)
-                    ),
+                    pointers[matrix.buffer].as_strided([evaluate(s, named) for s in matrix.shape], matrix.strides),
                     list(map(int, re.findall(r"[\[,](\d+)", kind))),
                 )
                 for matrix, kind in zip(

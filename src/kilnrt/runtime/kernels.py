@@ -26,7 +26,7 @@ _TRITON_EXTRA_ARGUMENTS = 2  # Two scratch pointers, which these kernels do not 
 
 @dataclass(eq=False)
 class Binary:
-    """`boxes` gives, for each matrix, the tile that one copy moves: rows, columns, element bytes and swizzle."""
+    """`boxes` gives, for each matrix, the tile that one copy moves: its sizes, then element bytes and swizzle."""
 
     cubin: bytes
     shared_bytes: int
@@ -48,8 +48,8 @@ class Matrix:
     """One of a kernel's buffers, by position, as Hopper's copy engine reads it."""
 
     buffer: int
-    rows: size_math.Expr
-    columns: int
+    shape: tuple[size_math.Expr, ...]
+    strides: tuple[int, ...]
 
 
 @dataclass(frozen=True)
@@ -149,7 +149,7 @@ class _Plan:
         arguments: list[int] = []
         pointer_slots: list[int] = []
         self._launches = []
-        self._matrices: dict[int, tuple[int, list[int], list[int]]] = {}
+        self._matrices: dict[int, tuple[int, list[int], tuple[int, ...], list[int]]] = {}
         self._maps: dict[int, tuple[int, Any]] = {}
         for launch in layout.launches:
             binary, config = step.binaries[launch.binary], driver.CUlaunchConfig()
@@ -162,9 +162,9 @@ class _Plan:
             pointer_slots += range(len(arguments), len(arguments) + len(launch.buffers))
             arguments += [*launch.buffers, first_constant + launch.ahead[0], launch.ahead[1], *evaluated(launch.sizes)]
             for matrix, box in zip(launch.matrices, binary.boxes, strict=True):
-                shape = evaluated([matrix.rows, matrix.columns])
-                self._matrices[len(arguments)] = launch.buffers[matrix.buffer], shape, box
-                arguments += [0, *shape, matrix.columns, 1]  # Triton takes the tensor map, the shape and the strides.
+                shape = evaluated(matrix.shape)
+                self._matrices[len(arguments)] = launch.buffers[matrix.buffer], shape, matrix.strides, box
+                arguments += [0, *shape, *matrix.strides]  # Triton takes the tensor map, the shape and the strides.
             arguments += [0] * _TRITON_EXTRA_ARGUMENTS
         # Every argument takes eight bytes. A 32-bit one reads the low half of its slot.
         self._arguments = np.array(arguments, np.int64)
@@ -174,9 +174,9 @@ class _Plan:
 
     def launch(self, pointers: np.ndarray, stream: int, announce: Callable[[int], None] | None) -> None:
         self._arguments[self._pointer_slots] = pointers[self._buffers]
-        for slot, (buffer, shape, box) in self._matrices.items():
+        for slot, (buffer, *geometry) in self._matrices.items():
             if self._maps.get(slot, (None,))[0] != (pointer := int(pointers[buffer])):
-                self._maps[slot] = pointer, _tensor_map(pointer, shape, box)
+                self._maps[slot] = pointer, _tensor_map(pointer, *geometry)
                 self._addresses[slot] = self._maps[slot][1].getPtr()
         base, handle = self._addresses.ctypes.data, driver.CUstream(stream)
         for number, (config, function, first) in enumerate(self._launches):
@@ -186,19 +186,19 @@ class _Plan:
             checked(driver.cuLaunchKernelEx(config, function, base + 8 * first, 0))
 
 
-def _tensor_map(pointer: int, shape: list[int], box: list[int]) -> Any:
+def _tensor_map(pointer: int, shape: Any, strides: Any, box: Any) -> Any:
     """The driver lists sizes from the innermost axis on."""
-    (rows, columns), (box_rows, box_columns, element_bytes, swizzle) = shape, box
+    *tile, element_bytes, swizzle = box
     types, wide, narrow = driver.CUtensorMapDataType, driver.cuuint64_t, driver.cuuint32_t
     return checked(
         driver.cuTensorMapEncodeTiled(
-            types.CU_TENSOR_MAP_DATA_TYPE_UINT16 if element_bytes == 2 else types.CU_TENSOR_MAP_DATA_TYPE_UINT32,
-            narrow(2),
+            types[f"CU_TENSOR_MAP_DATA_TYPE_UINT{8 * element_bytes}"],
+            narrow(len(shape)),
             pointer,
-            [wide(columns), wide(rows)],
-            [wide(columns * element_bytes)],
-            [narrow(box_columns), narrow(box_rows)],
-            [narrow(1), narrow(1)],
+            [wide(size) for size in shape[::-1]],
+            [wide(stride * element_bytes) for stride in strides[-2::-1]],
+            [narrow(size) for size in tile[::-1]],
+            [narrow(1)] * len(shape),
             driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
             driver.CUtensorMapSwizzle(swizzle),
             driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,

@@ -156,7 +156,7 @@ class Writer:
     def matrix(self, buffer: Any, dtype: torch.dtype, shape: tuple[Expr, int], rows: int, columns: int) -> str:
         """A plain matrix, of which the copy engine reads tiles of `rows` by `columns`. It gives zeros outside."""
         self.pointer(buffer, dtype)
-        matrix = Matrix(list(self._pointers).index(buffer), *shape)
+        matrix = Matrix(list(self._pointers).index(buffer), shape, (shape[1], 1))
         key = matrix, f"tensordesc<{TYPES[dtype][0]}[{rows},{columns}]>"
         return self._matrices.setdefault(key, f"matrix{len(self._matrices)}")
 
