@@ -2,12 +2,14 @@
 
 import os
 import sys
+from typing import Any
 
 import typer
 
-from kilnrt.cli import bench, build, compare, doctor, explain, inspect, profile, run
+import kilnrt
+from kilnrt.cli import bench, build, compare, doctor, explain, flags, inspect, profile, run
 from kilnrt.core.errors import KilnError
-from kilnrt.reports.table import printable
+from kilnrt.reports.text import printable
 
 _INTERRUPTED = 130
 
@@ -32,13 +34,39 @@ for _command in (
 
 
 def main() -> None:
+    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     try:
-        app()
-    except KilnError as error:
-        print("error:", "\n".join(map(printable, str(error).split("\n"))), file=sys.stderr)
-        sys.exit(1)
+        _dispatch(sys.argv[1:])
+    except (KilnError, OSError, MemoryError) as error:
+        print("error:", "\n".join(map(printable, (str(error) or "Out of memory.").split("\n"))), file=sys.stderr)
+        sys.exit(2 if isinstance(error, flags.WrongFlag) else 1)
     except SystemExit as stop:
         if stop.code == _INTERRUPTED:
             print("Cancelled.", file=sys.stderr, flush=True)
             os._exit(_INTERRUPTED)  # Without waiting for a thread that is still inside TensorRT.
         raise
+
+
+def _dispatch(arguments: list[str]) -> None:
+    """A command is called directly: by way of the group, its `--help` would take a third longer."""
+    group: Any = typer.main.get_command(app)
+    name = arguments[0] if arguments else ""
+    settings = {"help_option_names": ["--help", "-h"]}
+    if name in group.commands:
+        known = {other: _flags_of(command) for other, command in group.commands.items()}
+        group.commands[name].main(flags.translate(arguments[1:], name, known), f"kilnrt {name}", **settings)
+    elif name == "--version":
+        print("kilnrt", kilnrt.__version__)
+        sys.exit(0)
+    elif name.startswith("--") and name != "--help":
+        raise flags.WrongFlag(
+            "Begin with a command, such as `kilnrt build` to save a model or `kilnrt bench` to time it."
+        )
+    else:
+        group.main(arguments, "kilnrt", **settings)
+
+
+def _flags_of(command: Any) -> list[str]:
+    own = [name for parameter in command.params for name in (*parameter.opts, *parameter.secondary_opts)]
+    inner = [name for part in getattr(command, "commands", {}).values() for name in _flags_of(part)]
+    return [name for name in own + inner if name.startswith("--")]

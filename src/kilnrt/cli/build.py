@@ -14,23 +14,22 @@ from kilnrt.cli.shapes import inputs
 from kilnrt.core.calibration import Calibration
 from kilnrt.core.errors import KilnError
 from kilnrt.core.files import atomic_write, require_writable
-from kilnrt.reports.table import printable
+from kilnrt.core.spellings import byte_count, user_path
+from kilnrt.reports.text import printable
 
 
 def build(
     model: common.Model = None,
     onnx: common.Onnx = None,
     output: Annotated[Path | None, Option("--output", "-o", help="The .kiln file. [default: model.kiln]")] = None,
-    save_engine: Annotated[
-        Path | None, Option("--save-engine", "--saveEngine", help="Write one plain TensorRT engine.")
-    ] = None,
+    save_engine: Annotated[Path | None, Option("--save-engine", help="Write one plain TensorRT engine.")] = None,
     shapes: common.Shapes = None,
     min_shapes: common.MinShapes = None,
     opt_shapes: common.OptShapes = None,
     max_shapes: common.MaxShapes = None,
     data: common.Data = None,
     precision: common.Precision = None,
-    fp16: Annotated[bool, Option("--fp16", help="The same as --precision fp16.")] = False,
+    no_tf32: Annotated[bool, Option("--no-tf32", help="Keep FP32 convolutions from computing in TF32.")] = False,
     fp32_ops: Annotated[list[str] | None, Option(help="Ops or modules to keep in FP32.")] = None,
     calibration: Annotated[str | None, Option(help="For int8 and fp8: max, percentile, mse or entropy.")] = None,
     scales: Annotated[Path | None, Option(help="Take the scales from this file instead of calibrating.")] = None,
@@ -50,11 +49,11 @@ def build(
     cache_dir: Annotated[Path | None, Option(help="The cache's folder. [default: ~/.cache/kilnrt]")] = None,
     cuda_graphs: Annotated[int | None, Option(help="The most CUDA graphs to keep. 0 turns them off.")] = None,
     device: common.DeviceName = None,
-    dla_core: Annotated[int | None, Option("--dla-core", "--useDLACore", help="Build for this DLA core.")] = None,
+    dla_core: Annotated[int | None, Option("--dla-core", help="Build for this DLA core.")] = None,
     allow_gpu_fallback: Annotated[
-        bool, Option("--allow-gpu-fallback", "--allowGPUFallback", help="Let the GPU run what the DLA cannot.")
+        bool, Option("--allow-gpu-fallback", help="Let the GPU run what the DLA cannot.")
     ] = False,
-    workspace: Annotated[int | None, Option(help="TensorRT's workspace limit, in MiB.")] = None,
+    workspace: Annotated[str | None, Option(help="TensorRT's workspace limit, in MiB or as in 4G.")] = None,
     optimization_level: Annotated[int | None, Option(help="TensorRT's optimisation level, 0 to 5.")] = None,
     timing_cache: Annotated[str | None, Option(help="A file for TensorRT's timing or runtime cache.")] = None,
     dump_dir: Annotated[str | None, Option(help="A folder for the graph and each network, as text.")] = None,
@@ -62,14 +61,12 @@ def build(
 ) -> None:
     """Compile, verify and save a model."""
     model = common.the_model(model, onnx)
-    if fp16 and precision is not None:
-        raise KilnError("Give --fp16 or --precision, not both.")
     if dla_core is not None and device is not None:
         raise KilnError("Give --dla-core or --device, not both.")
     output = output or (None if save_engine else Path("model.kiln"))
     files = {key: path for key, path in (("output", output), ("engine", save_engine), ("scales", save_scales)) if path}
     read = {os.path.realpath(os.path.expanduser(path)) for path in (model, *common.batch_files(data), scales) if path}
-    if len({os.path.realpath(path.expanduser()) for path in files.values()} - read) < len(files):
+    if len({os.path.realpath(user_path(path)) for path in files.values()} - read) < len(files):
         raise KilnError("The model, --data, --output, --save-engine and the scales must be different files.")
     for path in files.values():
         require_writable(path)
@@ -78,7 +75,7 @@ def build(
     calibrates = calibration or scales or save_scales
     options: dict[str, Any] = {
         "device": named and kilnrt.Device(named, allow_gpu_fallback=allow_gpu_fallback),
-        "precision": "fp16" if fp16 else precision,
+        "precision": precision,
         "fp32_ops": common.listed(fp32_ops),
         "calibration": Calibration(calibration or "max", save=save_scales, load=scales) if calibrates else None,
         "tolerance": tolerance,
@@ -93,12 +90,16 @@ def build(
         "cache": cache and (cache_dir or True),
         "cuda_graphs": cuda_graphs,
         "tensorrt": kilnrt.TensorRTOptions(
-            workspace=workspace and workspace << 20,
+            workspace=None if workspace is None else _workspace(workspace),
             optimization_level=optimization_level,
             timing_cache=timing_cache,
             dump_dir=dump_dir,
         ),
     }
+    if no_tf32:
+        import torch
+
+        torch.backends.cudnn.allow_tf32 = False
     with common.results_only_on_stdout():
         engine = kilnrt.build_engine(model, given, data=common.batches(data), **options) if save_engine else b""
         fast = kilnrt.compile(model, given, data=common.batches(data), **options) if output else None
@@ -110,3 +111,8 @@ def build(
     result = {key: str(path) for key, path in files.items()} | {"report": fast and fast.report.to_dict()}
     wrote = "\n".join(f"Wrote {printable(path)}" for path in files.values())
     common.show(json, result, f"{fast.report}\n\n{wrote}" if fast else wrote)
+
+
+def _workspace(text: str) -> int:
+    """trtexec writes it as one of several pools, as in `workspace:4G`."""
+    return byte_count(text.lower().removeprefix("workspace:"), "The workspace, which is the only pool to set,", "m")

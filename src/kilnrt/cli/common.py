@@ -16,6 +16,7 @@ from typer import Argument, Option
 import kilnrt
 from kilnrt.cli import shapes
 from kilnrt.core.errors import FileError, InputError, summary
+from kilnrt.core.spellings import user_path
 
 if TYPE_CHECKING:
     from kilnrt import CompiledModel
@@ -34,9 +35,9 @@ Data = Annotated[
 InputFile = Annotated[Path | None, Option("--input", "-i", help="An .npz with an array for each input, or one .npy.")]
 Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
 Shapes = Annotated[str | None, Option("--shapes", help="Input shapes, such as x:1x3x224x224,ids:1x128:int64.")]
-MinShapes = Annotated[str | None, Option("--min-shapes", "--minShapes", help="The smallest shapes.")]
-OptShapes = Annotated[str | None, Option("--opt-shapes", "--optShapes", help="The usual shapes.")]
-MaxShapes = Annotated[str | None, Option("--max-shapes", "--maxShapes", help="The largest shapes.")]
+MinShapes = Annotated[str | None, Option("--min-shapes", help="The smallest shapes.")]
+OptShapes = Annotated[str | None, Option("--opt-shapes", help="The usual shapes.")]
+MaxShapes = Annotated[str | None, Option("--max-shapes", help="The largest shapes.")]
 Precision = Annotated[
     str | None, Option(help="fp32, fp16, bf16, or with --data int8, fp8 or auto. The default is the model's own.")
 ]
@@ -52,13 +53,27 @@ def listed(values: list[str] | None) -> list[str] | None:
 
 @contextlib.contextmanager
 def results_only_on_stdout() -> Iterator[None]:
-    """Whatever the user's model prints goes to stderr, so that stdout stays valid JSON."""
-    with contextlib.redirect_stdout(sys.stderr):
-        yield
+    """Whatever the user's model or a C library prints goes to stderr, so that stdout stays valid JSON."""
+    import ctypes
+
+    sys.stdout.flush()
+    saved = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        with contextlib.redirect_stdout(sys.stderr):
+            yield
+    finally:
+        sys.stdout.flush()
+        ctypes.CDLL(None).fflush(None)
+        os.dup2(saved, 1)
+        os.close(saved)
 
 
 def show(as_json: bool, data: Any, text: str) -> None:
-    print(json.dumps(data, indent=2) if as_json else text)
+    """JSON has no NaN and no infinity, so they become null."""
+    if as_json:
+        text = json.dumps(json.loads(json.dumps(data), parse_constant=lambda _: None), indent=2)
+    print(text)
 
 
 def the_model(model: str | None, onnx: str | None) -> str:
@@ -72,7 +87,7 @@ def read_arrays(path: Path) -> Any:
     import numpy as np
 
     try:
-        loaded = np.load(path.expanduser(), allow_pickle=False)
+        loaded = np.load(user_path(path), allow_pickle=False)
         arrays = {"arr_0": loaded} if isinstance(loaded, np.ndarray) else dict(loaded)
     except (OSError, ValueError, EOFError, zipfile.BadZipFile) as error:
         raise FileError(f"Cannot read {path} as .npy or .npz: {summary(error)}") from error
@@ -97,7 +112,7 @@ def batches(paths: list[Path] | None) -> Iterator[Any] | None:
 def batch_files(paths: list[Path] | None) -> list[Path]:
     """A folder stands for the .npz and .npy files in it, in the order of their names."""
     files = []
-    for path in (path.expanduser() for path in paths or ()):
+    for path in map(user_path, paths or ()):
         found = sorted(filter(_is_batch, path.iterdir())) if path.is_dir() else [path]
         if not found:
             raise FileError(f"The folder {path} holds no .npz or .npy file.")

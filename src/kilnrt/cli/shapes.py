@@ -7,9 +7,12 @@ from typing import Any
 
 from kilnrt.core.errors import InputError
 from kilnrt.core.inputs import Input
+from kilnrt.core.spellings import SHAPE, sizes_in
 
-_SIZES = r"\d+(?: *[x\u00d7] *\d+)+|\d+(?: *, *\d+)*"
-_ITEM = re.compile(rf" *(?:([^,]+?) *: *)??[\[(]?({_SIZES})[\])]?(?::([a-z]\w*))? *(?:,|$)", re.IGNORECASE)
+_NAME = r"""'[^']+'|"[^"]+"|[^,;]+?"""
+_ITEM = re.compile(
+    rf"\s*(?:({_NAME}) *[:=] *)??({SHAPE})(?: *: *(?!scalar)([a-z][\w.]*))?(?:\s*[,;]|\s*$|\s+(?=\S+[:=]))", re.I
+)
 
 Shapes = dict[str | int, tuple[tuple[int, ...], str | None]]
 
@@ -21,12 +24,16 @@ def parse(text: str, flag: str) -> Shapes:
     while position < len(text) or not shapes:
         item = _ITEM.match(text, position)
         if not item:
-            raise InputError(f"{flag} cannot read {text[position:]!r}. Write it as x:1x3x224x224,ids:1x128:int64.")
+            is_open = re.search(r"-1|\?|None", text)
+            advice = " For a size that varies, give --min-shapes, --opt-shapes and --max-shapes." if is_open else ""
+            raise InputError(
+                f"{flag} cannot read {text[position:]!r:.80}. Write it as x:1x3x224x224,ids:1x128:int64.{advice}"
+            )
         name, sizes, dtype = item.groups()
         key = name.strip("'\"") if name else len(shapes)
         if key in shapes:
             raise InputError(f"{flag} names {key!r} twice.")
-        shapes[key] = tuple(map(int, re.findall(r"\d+", sizes))), dtype
+        shapes[key] = sizes_in(sizes), dtype
         position = item.end()
     if len(set(map(type, shapes))) > 1:
         raise InputError(f"{flag} must name every input, or none.")

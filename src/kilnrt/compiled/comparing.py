@@ -21,6 +21,7 @@ from kilnrt.core.errors import InputError, KilnError, summary
 from kilnrt.core.events import Events
 from kilnrt.core.files import require_writable
 from kilnrt.core.signature import Sizes
+from kilnrt.core.spellings import user_path
 from kilnrt.frontends import source as sources
 from kilnrt.frontends.capture import capture
 from kilnrt.ir.graph import Graph
@@ -54,7 +55,7 @@ def compare(
     """
     contents, signature, device = fast._contents, fast.signature, fast.device.to_torch()
     if minimal is not None:
-        _require_new(Path(minimal).expanduser())
+        _require_new(user_path(minimal))
     if inputs is None and not kwargs:
         inputs, kwargs = as_arguments(fast, fast.synthetic_inputs(signature.corner("opt")))
     source = sources.read(model, inputs, kwargs)
@@ -97,9 +98,7 @@ def compare(
     if minimal is not None and not found.matches:
         known = dict(zip(original.inputs, given, strict=True)) | truth
         options = replace(contents.options, backends=tuple(plan.replace("parser", "tensorrt").split("+")))
-        found.notes.append(
-            write_minimal(Path(minimal).expanduser(), original, culprit, known, fast.device, options, events)
-        )
+        found.notes.append(write_minimal(user_path(minimal), original, culprit, known, fast.device, options, events))
     return found
 
 
@@ -120,7 +119,7 @@ def as_arguments(fast: CompiledModel, tensors: list[Any]) -> tuple[list[Any], di
 
 def _require_new(path: Path) -> None:
     """The second file's name is ours, so it must not land on one of the user's."""
-    if path.suffix != ".pt2":
+    if path.suffix.lower() != ".pt2":
         raise KilnError(f"The minimal model is a .pt2 file, which {path} is not.")
     for file in (path, path.with_suffix(".npz")):
         if file.exists():

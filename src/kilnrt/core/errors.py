@@ -21,6 +21,10 @@ class VerificationError(KilnError):
     """A program does not give the source model's answers."""
 
 
+class RefitError(KilnError):
+    """New weights were refused. The model is as it was."""
+
+
 class FileError(KilnError):
     """A file could not be read or written."""
 

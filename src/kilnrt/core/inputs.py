@@ -2,12 +2,17 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from numbers import Integral, Real
 from typing import Any
 
+from kilnrt.core import counterparts
 from kilnrt.core.errors import InputError
+from kilnrt.core.spellings import sizes_in
+
+_KEYWORDS = ("shape", "dtype", "min_shape", "opt_shape", "max_shape", "example", "values", "holds")
 
 
 @dataclass(frozen=True, init=False)
@@ -20,6 +25,8 @@ class Dim:
     max: int
 
     def __init__(self, name: str, *, min: int = 1, opt: int | None = None, max: int) -> None:
+        if not isinstance(name, str):
+            raise InputError(f'A Dim begins with its name, as in Dim("batch", max=32), not with {name!r}.')
         if not all(isinstance(size, Integral) for size in (min, max, 0 if opt is None else opt)):
             raise InputError(f"Dim {name!r} takes whole numbers, not min={min!r}, opt={opt!r}, max={max!r}.")
         opt = (min + max + 1) // 2 if opt is None else opt
@@ -40,35 +47,34 @@ class Input:
 
     def __init__(
         self,
-        shape: Sequence[int | Dim] | None = None,
+        shape: Sequence[int | Dim] | str | None = None,
         dtype: Any = None,
         *,
-        min_shape: Sequence[int] | None = None,
-        opt_shape: Sequence[int] | None = None,
-        max_shape: Sequence[int] | None = None,
+        min_shape: Sequence[int] | str | None = None,
+        opt_shape: Sequence[int] | str | None = None,
+        max_shape: Sequence[int] | str | None = None,
         example: Any = None,
         values: tuple[float, float] | None = None,
         holds: float | Dim | Sequence[float | Dim] | None = None,
+        **unknown: Any,
     ) -> None:
+        counterparts.refuse_unknown(unknown, _KEYWORDS, counterparts.INPUT)
+        sizes, low, usual, high = map(_shape, (shape, min_shape, opt_shape, max_shape))
         self.holds = None if holds is None else tuple(holds) if isinstance(holds, Sequence) else (holds,)
         if self.holds is not None:
             if not all(isinstance(item, Dim | Real) for item in self.holds):
                 raise InputError(f"holds= takes numbers and kilnrt.Dims, not {holds!r}.")
             own = (len(self.holds),) if isinstance(holds, Sequence) else ()
-            if shape is not None and tuple(shape) != own:
+            if sizes not in (None, own):
                 raise InputError(f"An Input of shape {shape!r} cannot hold {holds!r}.")
-            shape = own
-        if shape is None and min_shape is not None and max_shape is not None:
-            shape = _ranged_shape(min_shape, opt_shape, max_shape)
-        elif shape is None or (min_shape, opt_shape, max_shape) != (None, None, None):
+            sizes = own
+        if sizes is None and low is not None and high is not None:
+            sizes = _ranged_shape(low, usual, high)
+        elif sizes is None or (low, usual, high) != (None, None, None):
             raise InputError("Give Input either a shape, or min_shape, opt_shape and max_shape.")
-        if not isinstance(shape, Sequence) or not all(map(_is_size, shape)):
-            raise InputError(
-                f"An Input's shape holds sizes from 0 up, not {shape!r}. Use kilnrt.Dim for a size that varies."
-            )
-        if values is not None and not values[0] < values[1]:
-            raise InputError(f"values=(low, high) needs low < high, not {values!r}.")
-        self.shape = tuple(size if isinstance(size, Dim) else int(size) for size in shape)
+        if values is not None and not _is_range(values):
+            raise InputError(f"values=(low, high) needs finite numbers with low < high, not {values!r}.")
+        self.shape: tuple[int | Dim, ...] = sizes
         self.dtype = dtype
         self.example = example
         self.values = values
@@ -77,16 +83,32 @@ class Input:
         return f"Input({self.shape}, dtype={self.dtype})"
 
 
+def _shape(given: Any) -> tuple[Any, ...] | None:
+    if given is None:
+        return None
+    sizes = sizes_in(given) if isinstance(given, str) else given.tolist() if hasattr(given, "tolist") else given
+    if not isinstance(sizes, Sequence) or not all(map(_is_size, sizes)):
+        raise InputError(
+            f"An Input's shape is a tuple of sizes from 0 up, not {given!r:.80}. Use kilnrt.Dim for a size that varies."
+        )
+    return tuple(size if isinstance(size, Dim) else int(size) for size in sizes)
+
+
+def _is_range(values: Any) -> bool:
+    is_pair = isinstance(values, Sequence) and len(values) == 2 and all(isinstance(end, Real) for end in values)
+    return is_pair and -math.inf < values[0] < values[1] < math.inf
+
+
 def _is_size(size: Any) -> bool:
     return isinstance(size, Dim) or (isinstance(size, Integral) and int(size) >= 0)
 
 
-def _ranged_shape(low: Sequence[int], usual: Sequence[int] | None, high: Sequence[int]) -> list[int | Dim]:
+def _ranged_shape(low: Sequence[int], usual: Sequence[int] | None, high: Sequence[int]) -> tuple[Dim, ...]:
     """Ranges have no names, so their `Dim`s are left unnamed until the input's own name is known."""
     if len({len(shape) for shape in (low, usual or low, high)}) > 1:
         raise InputError(f"min_shape {low}, opt_shape {usual} and max_shape {high} differ in rank.")
     try:
-        return [Dim("", min=low[i], opt=usual[i] if usual else None, max=high[i]) for i in range(len(low))]
+        return tuple(Dim("", min=low[i], opt=usual[i] if usual else None, max=high[i]) for i in range(len(low)))
     except InputError:
         raise InputError(
             f"Each size needs 0 <= min <= opt <= max, but the shapes are {low}, {usual} and {high}."

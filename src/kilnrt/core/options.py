@@ -2,22 +2,27 @@
 
 from __future__ import annotations
 
-import difflib
+import inspect
+import math
 import os
 from collections.abc import Iterable
 from dataclasses import dataclass, fields
+from numbers import Real
 from pathlib import Path
 from typing import Any
 
 import platformdirs
 
-from kilnrt.core.calibration import FORMATS
+from kilnrt.core import counterparts
+from kilnrt.core.calibration import CALIBRATED
 from kilnrt.core.errors import KilnError
+from kilnrt.core.spellings import byte_count, type_name, user_path
 
 BACKENDS = ("fused", "tensorrt", "parser", "eager", "inductor")
 DEFAULT_GRAPH_LIMIT = 32
 PRECISIONS = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
-_PRECISION_SPELLINGS = {"half": "fp16", "float": "fp32"} | {v: k for k, v in PRECISIONS.items()}
+_PRECISION_SPELLINGS = {v: k for k, v in PRECISIONS.items()} | {"float8_e4m3fn": "fp8", "best": "auto"}
+_BACKEND_SPELLINGS = {"trt": "tensorrt", "torch": "eager", "pytorch": "eager"}
 
 
 @dataclass(frozen=True)
@@ -34,8 +39,10 @@ class TensorRTOptions:
     def __post_init__(self) -> None:
         for name in ("timing_cache", "dump_dir"):
             if (path := getattr(self, name)) is not None:
-                object.__setattr__(self, name, os.path.expanduser(path))
-        if self.workspace is not None and (type(self.workspace) is not int or self.workspace < 0):
+                object.__setattr__(self, name, str(user_path(path)))
+        if isinstance(self.workspace, str):
+            object.__setattr__(self, "workspace", byte_count(self.workspace, "workspace"))
+        if self.workspace is not None and (type(self.workspace) is not int or not 0 <= self.workspace < 2**63):
             raise KilnError(f"workspace is a number of bytes, not {self.workspace!r}.")
         if self.optimization_level not in (None, *range(6)):
             raise KilnError(f"optimization_level runs from 0 to 5, not {self.optimization_level!r}.")
@@ -71,11 +78,7 @@ class Options:
     @classmethod
     def parse(cls, **given: Any) -> Options:
         """Check keywords as users spell them, and bring each to one form."""
-        known = [field.name for field in fields(cls)]
-        for name in given.keys() - known:
-            close = difflib.get_close_matches(name, known, n=1)
-            hint = f"Did you mean {close[0]!r}?" if close else f"The options are {', '.join(known)}."
-            raise KilnError(f"There is no option {name!r}. {hint}")
+        counterparts.refuse_unknown(given, [field.name for field in fields(cls)], counterparts.COMPILE)
         given = {name: value for name, value in given.items() if value is not None}
         if "precision" in given:
             given["precision"] = _precision(given["precision"])
@@ -86,33 +89,41 @@ class Options:
         if not isinstance(given.get("cache", True), bool):
             if not isinstance(given["cache"], str | os.PathLike):
                 raise KilnError(f"cache takes True, False or a folder, not {given['cache']!r}.")
-            given["cache"] = os.path.expanduser(given["cache"])
+            given["cache"] = str(user_path(given["cache"]))
         if given.get("cuda_graphs") is True:
             del given["cuda_graphs"]
         for name in given.keys() & {"time_budget", "tolerance", "min_block_size", "cuda_graphs"}:
-            if not isinstance(given[name], int | float) or not given[name] >= 0:
-                raise KilnError(f"{name} must be a number from 0 up, not {given[name]!r}.")
+            if not isinstance(given[name], Real) or not 0 <= float(given[name]) < math.inf:
+                raise KilnError(f"{name} must be a finite number from 0 up, not {given[name]!r}.")
             given[name] = float(given[name]) if name in ("time_budget", "tolerance") else int(given[name])
+        for name in given.keys() & {field.name for field in fields(cls) if field.type == "bool"}:
+            if given[name] not in (True, False):
+                raise KilnError(f"{name} is True or False, not {given[name]!r}.")
+            given[name] = bool(given[name])
         if not isinstance(given.get("tensorrt", cls.tensorrt), TensorRTOptions):
             raise KilnError(f"tensorrt= takes a kilnrt.TensorRTOptions, not {given['tensorrt']!r}.")
         return cls(**given)
 
 
 def _precision(value: Any) -> str:
-    name = str(value).strip().lower().removeprefix("torch.")
-    name = _PRECISION_SPELLINGS.get(name, name)
-    if name not in (known := (*PRECISIONS, *FORMATS, "auto")):
+    name = _PRECISION_SPELLINGS.get(type_name(value), type_name(value))
+    if name not in (known := (*PRECISIONS, *CALIBRATED)):
         raise KilnError(f"precision {value!r} is not supported. Use one of {', '.join(known)}.")
     return name
 
 
 def _names(values: Any) -> tuple[str, ...]:
     several = isinstance(values, Iterable) and not isinstance(values, str) and not callable(values)
-    return tuple(str(value).strip() for value in (values if several else [values]))
+    return tuple(map(_name, values if several else [values]))
+
+
+def _name(value: Any) -> str:
+    """`torch.relu` stands for its name. An op of `torch.ops` prints as its own."""
+    return value.__name__ if inspect.isroutine(value) else str(value).strip()
 
 
 def _backends(names: tuple[str, ...]) -> tuple[str, ...]:
-    wanted = {name.lower() for name in names}
+    wanted = {_BACKEND_SPELLINGS.get(name, name) for name in " ".join(names).lower().replace(",", " ").split()}
     if not wanted or wanted - set(BACKENDS):
         raise KilnError(f"backends takes one or more of {', '.join(BACKENDS)}, not {list(names)}.")
     return tuple(name for name in BACKENDS if name in wanted)

@@ -7,15 +7,14 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-import numpy as np
 import torch
 
 from kilnrt.core.errors import InputError
 from kilnrt.core.inputs import Dim, Input
 from kilnrt.core.signature import Signature, TensorSpec
+from kilnrt.core.spellings import type_name
 from kilnrt.core.structure import Structure, describe
 from kilnrt.ir.nodes import dtype_name
-from kilnrt.ir.serialize import torch_constant
 from kilnrt.ir.tensors import is_array, to_tensor
 
 
@@ -79,7 +78,7 @@ def parse_named(named: Mapping[str, Any], default_dtype: Callable[[str], torch.d
 
     def leaf(name: str, given: Any) -> Any:
         try:
-            return given if _is_leaf(given) else torch.tensor(given, dtype=default_dtype(name))
+            return given if is_leaf(given) else torch.tensor(given, dtype=default_dtype(name))
         except (TypeError, ValueError, RuntimeError):
             raise InputError(
                 f"The input {name!r} must be a tensor, an array or a kilnrt.Input: {given!r:.80}"
@@ -97,7 +96,7 @@ def _arguments(
 ) -> Arguments:
     leaves: list[tuple[str, Any]] = []
     symbols: dict[Any, Any] = {}
-    structures = {name: describe(argument, name, _is_leaf, leaves, symbols) for name, argument in named.items()}
+    structures = {name: describe(argument, name, is_leaf, leaves, symbols) for name, argument in named.items()}
     dims: dict[str, Dim] = {}
     specs, examples, values = [], [], []
     for name, leaf in leaves:
@@ -113,17 +112,16 @@ def _arguments(
     return Arguments(signature, examples, values, positional_count, symbols)
 
 
-def _is_leaf(value: Any) -> bool:
+def is_leaf(value: Any) -> bool:
     return isinstance(value, Input) or is_array(value)
 
 
 def _dtype(given: Any, name: str) -> torch.dtype | None:
     if given is None or isinstance(given, torch.dtype):
         return given
-    try:
-        return torch_constant(given.lower() if isinstance(given, str) else np.dtype(given).name)
-    except (TypeError, ValueError):
-        raise InputError(f"The input {name!r} has the unknown type {given!r}. Use one such as float32.") from None
+    if not isinstance(dtype := vars(torch).get(type_name(given)), torch.dtype):
+        raise InputError(f"The input {name!r} has the unknown type {given!r}. Use one such as float32.")
+    return dtype
 
 
 def _held(items: Sequence[Any], name: str, dtype: torch.dtype, dims: dict[str, Dim]) -> tuple[Any, ...]:

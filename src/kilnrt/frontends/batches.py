@@ -16,6 +16,7 @@ from kilnrt.core.errors import InputError
 from kilnrt.core.inputs import Dim, Input
 from kilnrt.core.structure import describe
 from kilnrt.frontends import source
+from kilnrt.frontends.arguments import is_leaf
 from kilnrt.ir.tensors import is_array, to_tensor
 
 MAX_BATCHES = 10_000  # A loader can be endless.
@@ -73,7 +74,7 @@ def inputs_from(data: Any, inputs: Any, model: Any, kwargs: Mapping[str, Any] | 
         raise InputError("data= yields no batches. An iterator that has been read once is empty.")
     named: list[tuple[str, Any]] = []
     symbols: dict[Any, Any] = {}
-    structure = describe(first if form is None else form, "data", _is_leaf, named, symbols)
+    structure = describe(first if form is None else form, "data", is_leaf, named, symbols)
     seen: dict[int, _Seen] = {}
     for batch in itertools.chain([form] if form else [], [first], batches):
         leaves: list[Any] = []
@@ -125,10 +126,6 @@ def _described(seen: Mapping[int, _Seen], holders: set[int]) -> dict[int, Input]
         else:
             described[index] = Input(sizes, example=item.example, values=item.values)
     return described
-
-
-def _is_leaf(value: Any) -> bool:
-    return isinstance(value, Input) or is_array(value)
 
 
 def _arguments(batch: Any) -> Any:

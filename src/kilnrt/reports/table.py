@@ -10,8 +10,6 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from rich.cells import cell_len
-from rich.console import Console
-from rich.text import Text
 
 from kilnrt.core.errors import KilnError
 from kilnrt.reports import tree
@@ -162,7 +160,12 @@ class _Cells:
 
 
 def _wrapped(text: str, width: int) -> list[str]:
-    return [text] if cell_len(text) <= width else [line.plain.rstrip() for line in Text(text).wrap(Console(), width)]
+    if cell_len(text) <= width:
+        return [text]
+    from rich.console import Console  # Too slow to import for `kilnrt --help`.
+    from rich.text import Text
+
+    return [line.plain.rstrip() for line in Text(text).wrap(Console(), width)]
 
 
 def _fit(shown: list[_Cells], width: int, may_drop: bool) -> None:
