@@ -123,7 +123,7 @@ def test_a_file_from_another_tensorrt_is_rebuilt(tmp_path):
 def test_damage_is_named(saved):
     path, _ = saved
     whole = path.read_bytes()
-    weights = whole.index(b"weights/0.safetensors", whole.index(b"state.safetensors"))
+    weights = whole.index(b"weights.safetensors")
     flipped = whole[: weights + 900] + bytes([whole[weights + 900] ^ 1]) + whole[weights + 901 :]
     for content in (whole[: len(whole) // 2], flipped, b"", b"not a zip"):
         path.write_bytes(content)
@@ -174,7 +174,7 @@ def test_an_interrupted_save_keeps_the_old_file(saved, monkeypatch):
     def interrupt(*_):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr("safetensors.torch.save", interrupt)
+    monkeypatch.setattr("kilnrt.artifact.tensors.encoded", interrupt)
     with pytest.raises(KeyboardInterrupt):
         fast.save(path)
     assert path.read_bytes() == before and list(path.parent.iterdir()) == [path]

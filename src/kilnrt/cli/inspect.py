@@ -19,7 +19,7 @@ def inspect(file: Annotated[Path, Argument(help="A .kiln file.")], json: common.
     from kilnrt.reports.report import Report
 
     with container.opened(file) as (manifest, reader):
-        sizes, report = reader.sizes(), msgspec.convert(manifest.report, Report)
+        sizes, report = reader.sizes, msgspec.convert(manifest.report, Report)
     signature = manifest.signature
     data = {
         "format": manifest.format,

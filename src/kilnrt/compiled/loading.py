@@ -9,7 +9,7 @@ from typing import Any
 
 from kilnrt.artifact import container
 from kilnrt.artifact.manifest import Manifest
-from kilnrt.backends.base import Saved, Target
+from kilnrt.backends.base import Target
 from kilnrt.compiled import saving
 from kilnrt.compiled.compiling import plan_model, usable_device
 from kilnrt.compiled.model import CompiledModel, on_device
@@ -24,10 +24,8 @@ from kilnrt.planner.accuracy import Expected, coarsest_precision
 from kilnrt.planner.checks import Check, Checks, same_draws
 from kilnrt.planner.choose import verify_usual
 from kilnrt.planner.parsed import is_opaque
-from kilnrt.planner.plan import build_plan, restore_step, split
+from kilnrt.planner.plan import build_plan, split
 from kilnrt.reports.report import Report
-from kilnrt.runtime.executor import Executor
-from kilnrt.runtime.program import Instruction, Program
 
 
 def load(path: str | os.PathLike[str], device: Any, events: Events) -> CompiledModel:
@@ -35,18 +33,18 @@ def load(path: str | os.PathLike[str], device: Any, events: Events) -> CompiledM
     with container.opened(path) as (manifest, _):
         chosen = _default_device(manifest.device) if device is None else usable_device(device, Options())
     with events.stage("read"):
-        manifest, contents, buffers = saving.read(path, chosen.to_torch())
+        manifest, contents, members = saving.read(path, chosen.to_torch())
     with on_device(chosen):
-        reason = _mismatch(manifest, chosen.record())
+        reason = manifest.mismatch(chosen.record())
         if reason is None:
             try:
                 with events.stage("restore"):
-                    return _restore(manifest, contents, buffers, chosen, events)
+                    return _restore(manifest, contents, members, chosen, events)
             except FileError:
                 raise
             except Exception as error:
                 reason = f"its program failed here ({summary(error)})"
-        del buffers
+        del members
         return _rebuild(path, contents, reason, chosen, events, started)
 
 
@@ -57,27 +55,10 @@ def _default_device(saved: DeviceRecord) -> Device:
     return Device.current()
 
 
-def _mismatch(manifest: Manifest, here: DeviceRecord) -> str | None:
-    if not manifest.device.same_kind(here):
-        return f"it was built on {manifest.device}"
-    if any(step.backend == "tensorrt" for step in manifest.steps):
-        installed = saving.installed_versions()
-        for name in ("tensorrt", "tensorrt_rtx"):
-            if manifest.versions.get(name, installed.get(name)) != installed.get(name):
-                return f"it was built with {name} {manifest.versions[name]}"
-    return None
-
-
 def _restore(
-    manifest: Manifest, contents: saving.Contents, buffers: dict[str, bytes], device: Device, events: Events
+    manifest: Manifest, contents: saving.Contents, members: dict[str, Any], device: Device, events: Events
 ) -> CompiledModel:
-    target, instructions = Target(device, contents.options, events), []
-    for step in manifest.steps:
-        own = {key: buffers[name] for key, name in step.members.items()}
-        restored = restore_step(step.backend, Saved(step.settings, own, contents.weights.__getitem__), target)
-        instructions.append(Instruction(step.backend, restored, step.inputs, step.outputs, step.capturable))
-    inputs = range(len(contents.signature.inputs + contents.signature.state))
-    executor = Executor(Program(inputs, instructions, manifest.outputs), target.arrays, contents.options.cuda_graphs)
+    executor = saving.restore_executor(manifest, members, contents.weights, Target(device, contents.options, events))
     verify_usual(executor, contents.checks, device)
     return CompiledModel(contents, executor, device)
 
@@ -97,6 +78,7 @@ def _rebuild(
         raise
     except Exception as error:
         raise FileError(f"The graph in {path} cannot be read by this torch: {summary(error)}") from error
+    graph.weights.memory = contents.memory
     if is_opaque(graph):
         raise BuildError(f"{path} must be rebuilt, because {reason}, but it holds an engine alone. Compile it again.")
     checks.precision = coarsest_precision(graph, checks.precision, device.type != "cpu")

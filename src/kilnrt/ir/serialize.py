@@ -8,14 +8,14 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable
-from dataclasses import astuple
 from typing import Any
 
 import torch
 from torch import fx
 
 from kilnrt import torch_private
-from kilnrt.core import sizes
+from kilnrt.core import limits, sizes
+from kilnrt.core.errors import FileError
 from kilnrt.core.signature import Signature
 from kilnrt.ir import allowed
 from kilnrt.ir.graph import Graph
@@ -68,14 +68,16 @@ def encode(nodes: Iterable[fx.Node], device: torch.device) -> list[dict[str, Any
         else:
             kwargs = {name: argument(item) for name, item in node.kwargs.items()}
             record = {"op": allowed.name_of(node.target), "args": argument(list(node.args)), "kwargs": kwargs}
-            record["origins"] = [astuple(origin) for origin in origins(node)]
+            record["origins"] = [list(vars(origin).values()) for origin in origins(node)]
         numbers[node] = len(records)
         records.append(record)
     return records
 
 
-def decode(records: list[dict[str, Any]], device: torch.device) -> fx.Graph:
+def decode(records: list[dict[str, Any]], device: torch.device, depth: int = 0) -> fx.Graph:
     """A graph without types. It raises `ValueError`, `TypeError` or `LookupError` on malformed data."""
+    limits.NODES.require(len(records), "The file's graph", FileError)
+    limits.BODY_DEPTH.require(depth, "The file's graph", FileError)
     graph = fx.Graph()
     nodes: list[fx.Node] = []
 
@@ -112,7 +114,7 @@ def decode(records: list[dict[str, Any]], device: torch.device) -> fx.Graph:
                 node = graph.get_attr(name)
             case {"body": list(body)}:
                 node = graph.get_attr(f"body_{len(nodes)}")
-                node.meta["body"] = decode(body, device)
+                node.meta["body"] = decode(body, device, depth + 1)
             case {"op": str(name), "args": list(args), "kwargs": dict(kwargs)} if all(map(str.isidentifier, kwargs)):
                 node = graph.call_function(allowed.lookup(name), tuple(argument(args)), argument({"dict": kwargs}))
                 node.meta["origins"] = tuple(Origin(*origin) for origin in record["origins"])
