@@ -11,7 +11,6 @@ import os
 import zipfile
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, nullcontext
-from pathlib import Path
 from typing import Any, BinaryIO
 
 import msgspec
@@ -21,6 +20,7 @@ from kilnrt.artifact.manifest import FORMAT_VERSION, MANIFEST, Manifest
 from kilnrt.core import limits
 from kilnrt.core.errors import FileError
 from kilnrt.core.files import atomic_write
+from kilnrt.core.spellings import user_path
 from kilnrt.core.spool import Spool, pieces
 
 Destination = str | os.PathLike[str] | BinaryIO
@@ -97,7 +97,7 @@ def parse(data: Any, subject: str) -> Any:
 @contextmanager
 def opened(path: str | os.PathLike[str]) -> Iterator[tuple[Manifest, Reader]]:
     """Damage found anywhere inside the block is reported as a `FileError`."""
-    with damage_named(path), _Bounded(io.FileIO(str(Path(path).expanduser()))) as file, zipfile.ZipFile(file) as zipped:
+    with damage_named(path), _Bounded(io.FileIO(str(user_path(path)))) as file, zipfile.ZipFile(file) as zipped:
         reader = Reader(zipped)
         if MANIFEST not in reader.sizes:
             raise FileError(f"{path} is not a .kiln file: it has no manifest. Make one with `kilnrt build`.")

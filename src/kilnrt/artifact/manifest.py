@@ -92,6 +92,7 @@ class StoredChecks:
     exact: tuple[bool, ...]
     draws_random: bool
     checks: tuple[StoredCheck, ...]
+    sigmoids: tuple[int, ...] = ()
 
 
 def installed_versions() -> dict[str, str]:

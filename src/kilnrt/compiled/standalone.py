@@ -39,6 +39,8 @@ def plain_engine(prepared: Prepared, options: Options, events: Events) -> bytes:
 
     An ONNX file that kilnrt cannot import or convert whole goes to TensorRT's own parser.
     """
+    if options.precision == "auto":
+        raise BuildError('precision="auto" chooses among whole programs. Use kilnrt.compile, or name a precision.')
     options = replace(options, require_full_compilation=True)
     signature = prepared.graph.signature
     if signature.writes:
