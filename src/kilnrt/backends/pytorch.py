@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -20,6 +21,8 @@ from kilnrt.ir.outline import outline
 from kilnrt.ir.region import Region
 from kilnrt.runtime.outline import Op
 
+_changing_warnings = threading.RLock()  # `catch_warnings` swaps a list that all threads share.
+
 
 class TorchStep:
     outline: tuple[Op, ...] = ()
@@ -36,11 +39,14 @@ class TorchStep:
                 return list(self._call(*inputs, *sizes))
             # Another layout would compile the step again.
             inputs = [item.contiguous() if isinstance(item, torch.Tensor) else item for item in inputs]
-            with warnings.catch_warnings(action="ignore"):
+            with _changing_warnings, warnings.catch_warnings(action="ignore"):
                 return list(self._call(*inputs, *sizes))
 
     def reserve(self, sizes: Sizes) -> None:
         pass
+
+    def twin(self) -> TorchStep:
+        return self
 
     def saved(self) -> tuple[dict[str, Any], dict[str, Any]]:
         nodes = serialize.encode(self.module.graph.nodes, self._device)

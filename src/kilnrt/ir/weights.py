@@ -3,15 +3,22 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 from torch import fx
 
 from kilnrt.core.spool import Spool
-from kilnrt.ir.nodes import ancestors, apply, is_weight, value
+from kilnrt.ir.catalog import Catalog
+from kilnrt.ir.nodes import ancestors, apply, aten, is_weight, value
 from kilnrt.ir.tensors import to_bytes
+
+# Each element of a result of these comes from one element of one operand.
+MOVES = (
+    aten._to_copy.default, aten.cat.default, aten.clone.default, aten.constant_pad_nd.default, aten.expand.default,
+    aten.flip.default, aten.permute.default, aten.reshape.default, aten.slice.Tensor, aten.zeros.default,
+)  # fmt: skip
 
 
 @dataclass
@@ -20,12 +27,17 @@ class Weights:
 
     A placeholder's `meta["source"]` is its key in the state dict, or `None` for a constant of the model's
     code. Recipes run only when a value is asked for, so a chain of rewrites costs no memory on the way.
+
+    With `keeps_sources`, settling keeps each source that a refit of only the others would need.
     """
 
     recipes: fx.Graph = field(default_factory=fx.Graph)
     nodes: dict[str, fx.Node] = field(default_factory=dict)
     values: dict[str, torch.Tensor] = field(default_factory=dict)
     memory: Any = None
+    catalog: Catalog = field(default_factory=Catalog)
+    keeps_sources: bool = False
+    _read: set[str] = field(default_factory=set)
 
     def add(self, node: fx.Node, name: str | None = None) -> str:
         """Name a node of the recipes. New names count on from the last one."""
@@ -51,11 +63,20 @@ class Weights:
         """The state dict keys that a weight depends on."""
         return [key for node in ancestors([self.nodes[name]]) if (key := node.meta.get("source"))]
 
+    def steps(self, name: str) -> list[fx.Node]:
+        """A weight's recipe, from the nearest values at hand on."""
+        return ancestors([self.nodes[name]], stop=lambda node: node.name in self.values)
+
     def evaluate(self, name: str) -> torch.Tensor:
+        """A pass that asks may rewrite the graph by the answer, so until `settle` this pins the weight's sources."""
+        self._read.add(name)
+        return self.peek(name)
+
+    def peek(self, name: str) -> torch.Tensor:
+        """As `evaluate`, for a decision that would be right for any other value too."""
         results: dict[fx.Node, Any] = {}
-        steps = ancestors([self.nodes[name]], stop=lambda node: node.name in self.values)
         with torch.no_grad():
-            for node in steps:
+            for node in self.steps(name):
                 if node.name in self.values:
                     results[node] = self.values[node.name].to(value(node).device)
                 else:
@@ -64,31 +85,43 @@ class Weights:
 
     def host(self, name: str) -> torch.Tensor:
         """A weight in host memory. It may be the stored tensor itself, so do not write to it."""
-        return (self.values[name] if name in self.values else self.evaluate(name)).cpu()
+        return (self.values[name] if name in self.values else self.peek(name)).cpu()
 
     def settle(self, model_nodes: Iterable[fx.Node]) -> None:
         """Keep a spooled copy of each weight in use, and let go of the source's tensors and of dead weights.
 
-        The code's own constants are kept too: no state dict could supply them to a recipe later.
+        The code's own constants are kept too: no state dict could supply them to a recipe later. So are vectors that
+        are folded into other weights, such as a batch norm's.
         """
-        live = dict.fromkeys(_names(model_nodes))
-        needed = ancestors(self.nodes[name] for name in live)
-        live |= {node.name: None for node in needed if node.op == "placeholder" and not node.meta["source"]}
-        spool, places = Spool(), {}
-        for name in live:
-            tensor = self.evaluate(name)
-            data = to_bytes(tensor)
-            places[name] = spool.append(data), len(data), tensor.dtype, tensor.shape
-        spool.append(b"")
-        self.memory = spool.mapped()
-        whole = torch.frombuffer(self.memory, dtype=torch.uint8)
-        self.values = {
-            n: whole[at : at + size].view(dtype).view(shape) for n, (at, size, dtype, shape) in places.items()
-        }
+        if self.memory is None:
+            pinned = {key for name in self._read for key in self.sources(name)}.union(self.catalog.pinned)
+            self.catalog = replace(self.catalog, pinned=tuple(sorted(pinned)))
+        kept = dict.fromkeys(_names(model_nodes))
+        for name in list(kept):
+            recipe = ancestors([self.nodes[name]])
+            leaves = [node for node in recipe if node.op == "placeholder"]
+            trained = [node for node in leaves if node.meta["source"]]
+            mixes = len(trained) > 1 and any(node.target not in MOVES for node in recipe if node not in leaves)
+            kept |= dict.fromkeys(n.name for n in leaves if n not in trained or (mixes and self._may_keep(n.name)))
+        self.memory, self.values = spooled((name, self.peek(name)) for name in kept)
+
+    def _may_keep(self, name: str) -> bool:
+        return name in self.values and (self.keeps_sources or self.values[name].squeeze().ndim <= 1)
 
     def include(self, model_nodes: Iterable[fx.Node]) -> None:
         """Also keep the weights that a plan derived from settled ones."""
         self.values |= {name: self.host(name).contiguous() for name in _names(model_nodes)}
+
+
+def spooled(tensors: Iterable[tuple[str, torch.Tensor]]) -> tuple[Any, dict[str, torch.Tensor]]:
+    """A spool, and copies of the tensors in it."""
+    spool, places = Spool(), {}
+    for name, tensor in tensors:
+        data = to_bytes(tensor)
+        places[name] = spool.append(data), len(data), tensor.dtype, tensor.shape
+    spool.append(b"")
+    whole = torch.frombuffer(memory := spool.mapped(), dtype=torch.uint8)
+    return memory, {n: whole[at : at + size].view(dtype).view(shape) for n, (at, size, dtype, shape) in places.items()}
 
 
 def _names(model_nodes: Iterable[fx.Node]) -> list[str]:
