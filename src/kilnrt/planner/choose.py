@@ -9,11 +9,15 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from pathlib import Path
+from typing import Any
+
+import torch
 
 from kilnrt.backends.base import Target
 from kilnrt.core.device import Device
 from kilnrt.core.errors import BuildError, VerificationError, summary
 from kilnrt.core.events import Events, PlanChosen, PlanDropped, PlanRepaired
+from kilnrt.core.inputs import Dim
 from kilnrt.core.options import Options
 from kilnrt.ir.graph import Graph
 from kilnrt.ir.nodes import aten
@@ -52,6 +56,27 @@ def verify_usual(executor: Executor, checks: Checks, device: Device) -> list[Che
         return [checks.verify(check, executor.run, device.to_torch()) for check in checks.usual]
 
 
+def verify_others(executor: Executor, checks: Checks, device: Device, events: Events) -> list[CheckReport]:
+    """At every other size, and then many times at the usual ones."""
+    usual, reports = checks.usual, []
+    others = [check for check in checks.checks if check not in usual]
+    with events.stage("verify", len(others)) as advance, executor.capturing("never"):
+        for check in others:
+            reports.append(checks.verify(check, executor.run, device.to_torch()))
+            advance(len(reports))
+        checks.verify_again_and_again(executor.run, device.to_torch())
+    return reports
+
+
+@dataclass(frozen=True)
+class Chosen:
+    """A verified program, with the graph and the weights that a file needs beside it."""
+
+    executor: Executor
+    graph: Callable[[], dict[str, Any]]
+    weights: dict[str, torch.Tensor]
+
+
 @dataclass(eq=False)
 class _Candidate:
     """`reports` and `errors` are those of the usual checks. `failure` is one that a repair has yet to look at."""
@@ -79,14 +104,24 @@ class Planner:
         events: Events,
         report: Report,
         onnx_file: Path | None = None,
+        shared: dict[Any, Any] | None = None,
     ) -> None:
-        """`onnx_file` is the source, where TensorRT's parser may be given it."""
+        """`onnx_file` is the source, where TensorRT's parser may be given it. `shared` is that of the `Target`."""
         self._onnx_file = onnx_file
         self._graph, self._checks, self._device = graph, checks, device
         self._options, self._events, self._report = options, events, report
         self._target = Target(device, options, events)
+        self._target.shared = {} if shared is None else shared
         self._candidates: dict[str, _Candidate] = {}
         self._wrong = False
+        # A count that is summed from rounded predictions is exact only if every one of them is.
+        remedies.forbid_tf32(remedies.rounded_before_sizes(graph, aten.item.default))
+
+    @property
+    def dims(self) -> tuple[Dim, ...]:
+        """The ranges that plans are built for, with those of the sizes that the data decides."""
+        is_eager = self._options.backends == ("eager",) or self._device.type == "cpu"
+        return (self._graph if is_eager else self._measured).signature.dims
 
     def choose(self, started: float) -> Plan:
         """Fills in the report. `started` is when the compilation began, by `time.perf_counter`."""
@@ -94,8 +129,6 @@ class Planner:
         if options.require_full_compilation:
             split(self._graph, "tensorrt", options).require_full()
         self._target.deadline = started + (math.inf if options.time_budget is None else options.time_budget)
-        # A count that is summed from rounded predictions is exact only if every one of them is.
-        remedies.forbid_tf32(remedies.rounded_before_sizes(self._graph, aten.item.default))
         for name in self._names():
             candidate = self._candidates[name] = _Candidate(PlanReport(name))
             with self._dropping(candidate):
@@ -265,21 +298,16 @@ class Planner:
         """The other sizes are checked on the winner alone, since each can cost a compilation."""
         plan, checks, report, row = candidate.plan, self._checks, self._report, candidate.row
         assert plan is not None
-        others = [check for check in checks.checks if check not in checks.usual]
         for check, errors in zip(checks.usual, candidate.errors, strict=True):
             check.errors = errors
-        with self._events.stage("verify", len(others)) as advance, plan.executor.capturing("never"):
-            report.checks = list(candidate.reports)
-            for done, check in enumerate(others, 1):
-                report.checks.append(checks.verify(check, plan.executor.run, self._device.to_torch()))
-                advance(done)
-            checks.verify_again_and_again(plan.executor.run, self._device.to_torch())
-            if unseen := self._unseen_results(plan):
+        report.checks = candidate.reports + verify_others(plan.executor, checks, self._device, self._events)
+        if unseen := self._unseen_results(plan):
+            with self._events.stage("verify"), plan.executor.capturing("never"):
                 verify_regions(plan, checks, self._target)
-                report.notes.append(
-                    f"No check gives {', '.join(unseen)} an element, so each compiled part was compared with PyTorch "
-                    "instead. An example that does would check the whole model."
-                )
+            report.notes.append(
+                f"No check gives {', '.join(unseen)} an element, so each compiled part was compared with PyTorch "
+                "instead. An example that does would check the whole model."
+            )
         row.outcome = "chosen"
         report.regions = plan.partition.region_reports()
         report.refusals = [r for r in report.refusals if r.backend not in row.name.split("+")] + plan.partition.refusals
