@@ -1,4 +1,6 @@
 import os
+import tempfile
+from pathlib import Path
 
 import pytest
 import torch
@@ -15,9 +17,19 @@ def pytest_collection_modifyitems(items):
                 item.add_marker(pytest.mark.skip(reason="needs an NVIDIA GPU"))
 
 
+@pytest.fixture(autouse=True, scope="session")
+def no_cache_at_home(tmp_path_factory):
+    """For fixtures that outlive a test. Only Triton's compiler shares its work between tests, which saves minutes."""
+    os.environ.pop("KILNRT_CACHE_SIZE", None)
+    os.environ["KILNRT_CACHE_DIR"] = str(tmp_path_factory.mktemp("cache"))
+    os.environ.setdefault("TRITON_CACHE_DIR", str(tmp_path_factory.mktemp("triton")))
+
+
 @pytest.fixture(autouse=True)
-def own_cache(monkeypatch, tmp_path_factory):
-    monkeypatch.setattr("platformdirs.user_cache_path", lambda _: tmp_path_factory.getbasetemp() / "cache")
+def own_cache(monkeypatch):
+    with tempfile.TemporaryDirectory() as folder:
+        monkeypatch.setenv("KILNRT_CACHE_DIR", folder)
+        yield Path(folder)
 
 
 @pytest.fixture(autouse=True)

@@ -7,7 +7,7 @@ from typing import Any
 import typer
 
 import kilnrt
-from kilnrt.cli import bench, build, compare, doctor, explain, flags, inspect, profile, run
+from kilnrt.cli import bench, build, cache, compare, doctor, explain, flags, inspect, profile, run
 from kilnrt.core.errors import KilnError
 from kilnrt.reports.text import printable
 
@@ -28,6 +28,7 @@ for _command in (
     inspect.inspect,
     explain.explain,
     compare.compare,
+    cache.cache,
     doctor.doctor,
 ):
     app.command()(_command)

@@ -1,6 +1,7 @@
 """Writing a file so that it is either whole or absent."""
 
 import os
+import re
 import secrets
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -8,23 +9,30 @@ from pathlib import Path
 from typing import BinaryIO
 
 from kilnrt.core.errors import FileError
+from kilnrt.core.spellings import user_path
+
+PARTIAL_NAME = re.compile(r"\.kilnrt-[0-9a-f]{12}\.part")
 
 
 @contextmanager
-def atomic_write(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
-    """Whatever stops the write, Ctrl-C included, an earlier file at `path` stays as it was."""
-    target = Path(path).expanduser().resolve()
+def atomic_write(path: str | os.PathLike[str], expendable: bool = False) -> Iterator[BinaryIO]:
+    """Whatever stops the write, Ctrl-C included, an earlier file at `path` stays as it was.
+
+    An `expendable` file is the cache's: only its owner may read it, and the write does not wait for the disk.
+    """
+    target = Path(path) if expendable else user_path(path).resolve()
     partial = target.parent / f".kilnrt-{secrets.token_hex(6)}.part"
     try:
         if target.exists() and not target.is_file():
             raise FileError(f"Cannot write {path}: it is not a regular file.")
         target.parent.mkdir(parents=True, exist_ok=True)
-        with partial.open("xb") as file:
-            if target.exists():
+        with open(partial, "xb", opener=lambda name, how: os.open(name, how, 0o600 if expendable else 0o666)) as file:
+            if target.exists() and not expendable:
                 partial.chmod(target.stat().st_mode)
             yield file
             file.flush()
-            os.fsync(file.fileno())
+            if not expendable:
+                os.fsync(file.fileno())
         partial.replace(target)
     except OSError as error:
         raise FileError(f"Cannot write {path}: {error.strerror}.") from error
@@ -35,7 +43,7 @@ def atomic_write(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
 
 def require_writable(path: str | os.PathLike[str]) -> None:
     """Lets a command fail before minutes of work instead of after them."""
-    target = Path(path).expanduser().resolve()
+    target = user_path(path).resolve()
     folder = next(parent for parent in target.parents if os.path.exists(parent))
     if os.path.isdir(target) or not (folder.is_dir() and os.access(folder, os.W_OK)):
         raise FileError(f"Cannot write {path}: give a file name in a folder that you can write to.")

@@ -8,10 +8,7 @@ import os
 from collections.abc import Iterable
 from dataclasses import dataclass, fields
 from numbers import Real
-from pathlib import Path
 from typing import Any
-
-import platformdirs
 
 from kilnrt.core import counterparts
 from kilnrt.core.calibration import CALIBRATED
@@ -68,12 +65,6 @@ class Options:
     calibration: Any = None
     metric: Any = None
     tolerance: float | None = None
-
-    @property
-    def cache_folder(self) -> Path | None:
-        if isinstance(self.cache, str):
-            return Path(self.cache)
-        return platformdirs.user_cache_path("kilnrt") if self.cache else None
 
     @classmethod
     def parse(cls, **given: Any) -> Options:

@@ -20,6 +20,7 @@ from kilnrt import torch_private
 from kilnrt.core.errors import CaptureError, InputError
 from kilnrt.core.inputs import Input
 from kilnrt.core.signature import Signature
+from kilnrt.core.spellings import user_path
 from kilnrt.core.structure import Structure
 from kilnrt.frontends import factories, pt2
 from kilnrt.frontends.arguments import Arguments, parse
@@ -210,7 +211,7 @@ def _module(model: Any) -> Any:
     if isinstance(model, torch.export.ExportedProgram):
         return from_program(model)
     if isinstance(model, tuple | list) and len(model) == 2 and all(isinstance(p, str | os.PathLike) for p in model):
-        return _front_end("paddle").read(*(Path(path).expanduser() for path in model))
+        return _front_end("paddle").read(*(user_path(path) for path in model))
     if type(model).__name__ == "ModelProto":
         return _front_end("onnx").from_proto(model)
     if not isinstance(model, str | os.PathLike):
@@ -218,7 +219,7 @@ def _module(model: Any) -> Any:
             "The model must be an nn.Module, an ExportedProgram, a Paddle layer, an ONNX model or a path, "
             f"not {model!r:.80}."
         )
-    path = Path(model).expanduser()
+    path = user_path(model)
     if isinstance(model, str) and not os.path.exists(path) and factories.is_factory(model):
         return _module(factories.create(model))
     suffix = path.suffix.lower()

@@ -14,6 +14,7 @@ from kilnrt.backends.fused.lowering import Family, Lowering
 from kilnrt.backends.fused.stopwatch import Stopwatch
 from kilnrt.backends.fused.tile_cache import TileCache
 from kilnrt.core.errors import BuildError
+from kilnrt.core.store import Store
 from kilnrt.ir.origins import where
 from kilnrt.runtime.kernels import Binary, KernelStep
 
@@ -63,7 +64,8 @@ class Tuner:
         keys = {(family, tile): lowering.kernel(family, replace(tile, alone=False)).identity for family, tile in pairs}
         new = [kernel for kernel in dict.fromkeys(keys.values()) if kernel not in known]
         with self._target.events.stage("compile kernels", len(new)) as advance:
-            known.update(zip(new, compile_all(new, gpu.capability or 0, advance), strict=True))
+            binaries = compile_all(new, gpu.capability or 0, advance, Store.of(self._target.options.cache))
+            known.update(zip(new, binaries, strict=True))
         results = {}
         for (family, tile), key in keys.items():
             binary = known[key]

@@ -33,7 +33,12 @@ def compile_kernel(
         return {"error": f"Triton {triton.__version__} passes arguments in a way that kilnrt does not know"}
     cubin, described = (base64.b64encode(compiled.asm["cubin"]).decode(), compiled.metadata.tensordesc_meta or ())
     boxes = [(*box["block_size"], box["elem_size"], box["swizzle"]) for box in described]
-    return {"cubin": cubin, "shared_bytes": compiled.metadata.shared, "boxes": boxes}
+    return {
+        "cubin": cubin,
+        "shared_bytes": compiled.metadata.shared,
+        "boxes": boxes,
+        "warps": compiled.metadata.num_warps,
+    }
 
 
 def main() -> None:
