@@ -25,6 +25,7 @@ from kilnrt.core.spool import release
 from kilnrt.frontends import source as sources
 from kilnrt.frontends.batches import inputs_from
 from kilnrt.frontends.capture import capture
+from kilnrt.frontends.imported.catalog import catalog_of
 from kilnrt.ir.graph import Graph
 from kilnrt.ir.nodes import dtype_name
 from kilnrt.ir.serialize import encode_graph
@@ -99,6 +100,9 @@ def prepare(
             if onnx_file is None or options.precision in FORMATS:
                 raise
             graph, failure = opaque_graph(source.declared_signature()), error
+    if failure and source.imported:
+        graph.weights.catalog = catalog_of(source.imported)
+    graph.weights.keeps_sources = options.refittable
     chosen = chosen or (Device.current() if source.device.type == "cpu" else Device(source.device))
     record = chosen.record()
     precision, notes = resolve_precision(options.precision, record.compute_capability)

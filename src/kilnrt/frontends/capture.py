@@ -22,7 +22,9 @@ from kilnrt.core.errors import CaptureError, KilnError, summary
 from kilnrt.core.signature import Signature, TensorSpec
 from kilnrt.core.structure import Structure, describe
 from kilnrt.frontends.exported import ExportedModule
+from kilnrt.frontends.imported.catalog import catalog_of
 from kilnrt.frontends.source import Source
+from kilnrt.ir.catalog import Catalog, entries
 from kilnrt.ir.graph import Graph
 from kilnrt.ir.nodes import arguments, dtype_name, op_name, value
 from kilnrt.ir.origins import is_users_file, read_origins, where
@@ -140,6 +142,8 @@ def _to_ir(program: torch.export.ExportedProgram, source: Source, signature: Sig
     prefix = "model.root." if isinstance(source.module, ExportedModule) else "model."
 
     graph, weights, copies = fx.Graph(), Weights(), {}
+    named = {key.removeprefix(prefix): tensor for key, tensor in program.state_dict.items()}
+    weights.catalog = catalog_of(source.imported) if source.imported else Catalog(entries(named))
     operands = user_inputs | {key: held[key] for key in state}
     for index, node in enumerate(operands.values()):
         copies[node] = graph.placeholder(f"input_{index}")
