@@ -30,10 +30,16 @@ def match(graph: Graph, pattern: Any, item: Any) -> Match | None:
     return None
 
 
-def number(graph: Graph, item: Any) -> float | None:
-    """A plain number, or a weight that holds one. Model files write their numbers as tensors."""
+def number(graph: Graph, item: Any, relied_on: bool = True) -> float | None:
+    """A plain number, or a weight that holds one. Model files write their numbers as tensors.
+
+    A PyTorch model's own parameters and buffers do not count, since a refit may change them.
+    """
     if is_weight(item) and value(item).numel() == 1 and not value(item).is_complex():
-        return float(graph.weights.evaluate(str(item.target)))
+        weights, name = graph.weights, str(item.target)
+        if weights.catalog.structure is None and weights.sources(name):
+            return None
+        return float((weights.evaluate if relied_on else weights.peek)(name))
     return float(item) if isinstance(item, int | float) else None
 
 
@@ -81,7 +87,7 @@ def _matches(graph: Graph, pattern: Any, item: Any, bound: dict[str, Any]) -> li
 
 def _is_close(graph: Graph, item: Any, wanted: float) -> bool:
     """As close as the number's own type can come."""
-    if (found := number(graph, item)) is None:
+    if (found := number(graph, item, relied_on=False)) is None:
         return False
     rounding = torch.finfo(value(item).dtype).eps / 2 if is_weight(item) and value(item).is_floating_point() else 0
-    return math.isclose(found, wanted, rel_tol=max(rounding, 2e-6))
+    return math.isclose(found, wanted, rel_tol=max(rounding, 2e-6)) and number(graph, item) is not None
