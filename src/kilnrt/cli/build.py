@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -13,9 +12,11 @@ from kilnrt.cli import common
 from kilnrt.cli.shapes import inputs
 from kilnrt.core.calibration import Calibration
 from kilnrt.core.errors import KilnError
-from kilnrt.core.files import atomic_write, require_writable
-from kilnrt.core.spellings import byte_count, user_path
+from kilnrt.core.files import atomic_write
+from kilnrt.core.spellings import byte_count
 from kilnrt.reports.text import printable
+
+_MODEL_SUFFIXES = (".kiln", ".onnx", ".pt2", ".json", ".pdmodel", ".pdiparams")
 
 
 def build(
@@ -65,11 +66,11 @@ def build(
         raise KilnError("Give --dla-core or --device, not both.")
     output = output or (None if save_engine else Path("model.kiln"))
     files = {key: path for key, path in (("output", output), ("engine", save_engine), ("scales", save_scales)) if path}
-    read = {os.path.realpath(os.path.expanduser(path)) for path in (model, *common.batch_files(data), scales) if path}
-    if len({os.path.realpath(user_path(path)) for path in files.values()} - read) < len(files):
-        raise KilnError("The model, --data, --output, --save-engine and the scales must be different files.")
-    for path in files.values():
-        require_writable(path)
+    common.require_outputs([*files.values(), timing_cache], [model, *common.batch_files(data), scales])
+    if output and output.suffix.lower() != ".kiln":
+        raise KilnError(f"--output is a file that ends in .kiln, not {output}. For an engine, use --save-engine.")
+    if save_engine and save_engine.suffix.lower() in _MODEL_SUFFIXES:
+        raise KilnError(f"--save-engine writes a TensorRT engine. End its name in .engine, not {save_engine.suffix}.")
     named = device if dla_core is None else f"dla:{dla_core}"
     given = inputs(shapes, min_shapes, opt_shapes, max_shapes)
     calibrates = calibration or scales or save_scales

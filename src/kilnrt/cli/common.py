@@ -7,7 +7,8 @@ import json
 import os
 import sys
 import zipfile
-from collections.abc import Iterator
+import zlib
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -16,12 +17,13 @@ from typer import Argument, Option
 import kilnrt
 from kilnrt.cli import shapes
 from kilnrt.core.errors import FileError, InputError, summary
-from kilnrt.core.spellings import user_path
+from kilnrt.core.files import atomic_write, require_writable
+from kilnrt.core.spellings import type_name, user_path
 
 if TYPE_CHECKING:
     from kilnrt import CompiledModel
 
-_MODELS = "an ONNX or .pt2 file; a Paddle file, prefix or folder; package.module:factory; or hf:NAME"
+_MODELS = "an ONNX or .pt2 file; a Paddle file, prefix or folder; module:factory or file.py:factory; or hf:NAME"
 Model = Annotated[str | None, Argument(help=f"The model: {_MODELS}.", show_default=False)]
 Runnable = Annotated[
     str | None,
@@ -77,7 +79,7 @@ def show(as_json: bool, data: Any, text: str) -> None:
 
 
 def the_model(model: str | None, onnx: str | None) -> str:
-    if (model is None) == (onnx is None):
+    if bool(model) == bool(onnx):
         raise InputError("Give one model: as the argument, or with --onnx.")
     return model or onnx or ""
 
@@ -86,13 +88,45 @@ def read_arrays(path: Path) -> Any:
     """A batch: a dict, or a list for an .npy or for arrays that `numpy.savez` was given without names."""
     import numpy as np
 
+    advice = "Write it with numpy.save, or with numpy.savez for several inputs."
     try:
-        loaded = np.load(user_path(path), allow_pickle=False)
-        arrays = {"arr_0": loaded} if isinstance(loaded, np.ndarray) else dict(loaded)
-    except (OSError, ValueError, EOFError, zipfile.BadZipFile) as error:
+        with user_path(path).open("rb") as file:
+            if not file.peek().startswith((b"\x93NUMPY", b"PK")):
+                raise FileError(f"Cannot read {path} as .npy or .npz. {advice}")
+            loaded = np.load(file, allow_pickle=False)
+            arrays = {"arr_0": loaded} if isinstance(loaded, np.ndarray) else dict(loaded)
+    except (OSError, ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
         raise FileError(f"Cannot read {path} as .npy or .npz: {summary(error)}") from error
+    if not arrays or not all(isinstance(array, np.ndarray) for array in arrays.values()):
+        raise FileError(f"{path} is an archive, but not one of arrays. {advice}")
     unnamed = [f"arr_{index}" for index in range(len(arrays))]
     return [arrays[key] for key in unnamed] if arrays.keys() == set(unnamed) else arrays
+
+
+def write_arrays(path: Path, arrays: Mapping[str, Any]) -> None:
+    """An .npz, or an .npy for one array. `numpy.savez` would take an array named "file" for its own argument."""
+    import numpy as np
+
+    is_single = path.suffix.lower() == ".npy"
+    if is_single and len(arrays) != 1:
+        raise FileError(f"{path} can hold one array, and there are {len(arrays)}. End its name in .npz.")
+    with atomic_write(path) as file:
+        if is_single:
+            return np.save(file, *arrays.values())
+        with zipfile.ZipFile(file, "w") as archive:
+            for name, array in arrays.items():
+                with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                    np.save(member, array)
+
+
+def require_outputs(written: Iterable[Any], read: Iterable[Any]) -> None:
+    """Before any work: each file can be written, and is neither one that is read nor another that is written."""
+    taken = {os.path.realpath(user_path(path)) for path in read if path}
+    for path in filter(None, written):
+        require_writable(path)
+        if (real := os.path.realpath(user_path(path))) in taken:
+            raise FileError(f"{path} is named twice. What a command reads and writes must be different files.")
+        taken.add(real)
 
 
 def in_order(arrays: Any, fast: CompiledModel) -> list[Any]:
@@ -145,12 +179,12 @@ def synthetic_inputs(fast: CompiledModel, given_shapes: str | None) -> list[Any]
     named = signature.named(signature.corner("opt"))
     given = shapes.parse(given_shapes, "--shapes") if given_shapes else {}
     wanted = {}
-    for key, (shape, _) in given.items():
+    for key, (shape, dtype) in given.items():
         if key not in (*names, *range(len(names))):
             raise InputError(f"--shapes names {key!r}, but the inputs are {', '.join(names)}.")
         spec = signature.inputs[key if isinstance(key, int) else names.index(key)]
-        wanted[spec.name] = shape
+        wanted[spec.name] = shape, type_name(dtype or spec.dtype)
         named |= {name: size for name, size in zip(spec.shape, shape, strict=False) if isinstance(name, str)}
     sizes = tuple(named.values())
-    checked = signature.resolve((wanted.get(s.name, signature.shape_at(s, sizes)), s.dtype) for s in signature.inputs)
+    checked = signature.resolve(wanted.get(s.name, (signature.shape_at(s, sizes), s.dtype)) for s in signature.inputs)
     return fast.synthetic_inputs(checked)

@@ -29,6 +29,7 @@ COUNTERPARTS = {
     "dumpProfile exportProfile": "Use `kilnrt profile`, which takes --output FILE.json.",
     "dumpLayerInfo exportLayerInfo": "Use `kilnrt inspect`, or `kilnrt build --dump-dir FOLDER`.",
     "iterations warmUp avgRuns percentile exportTimes": "Use `kilnrt bench`, which takes --seconds and --json.",
+    "verbose": "The report gives the reason for every choice. `kilnrt build --dump-dir FOLDER` writes the networks.",
     "refitFromOnnx": "Use `kilnrt refit`.",
     "staticPlugins dynamicPlugins": "Plugins are declared in Python, with kilnrt.plugin.",
     "versionCompatible hardwareCompatibilityLevel": "A .kiln file is rebuilt where its engines do not fit.",
@@ -43,11 +44,22 @@ class WrongFlag(KilnError):
 def translate(arguments: list[str], command: str, flags: Mapping[str, Collection[str]]) -> list[str]:
     """`flags` has those of each command. Letter case, hyphens and underscores make no difference to a flag."""
     end = arguments.index("--") if "--" in arguments else len(arguments)
-    words = [word for argument in arguments[:end] for word in _translated(argument, command, flags)]
+    words = [word for argument in _rejoined(arguments[:end]) for word in _translated(argument, command, flags)]
     for flag, count in Counter(word.partition("=")[0] for word in words).items():
         if count > 1 and re.fullmatch("--(.*-)?shapes", flag):
             raise WrongFlag(f"{flag} is given twice. Put all the inputs in one, as in x:1x3x224x224,ids:1x128.")
     return _with_one_precision(words) + arguments[end:]
+
+
+def _rejoined(arguments: list[str]) -> list[str]:
+    """A shell splits `[1, 3]` and `x:1x3, y:2` at the space."""
+    words: list[str] = []
+    for argument in arguments:
+        if words and re.search(r"[0-9\])],$", words[-1]) and not argument.startswith("-"):
+            words[-1] += argument
+        else:
+            words.append(argument)
+    return words
 
 
 def _plain(name: str) -> str:

@@ -38,7 +38,8 @@ class Dim:
 class Input:
     """A tensor input, given by `shape` (sizes and `Dim`s) or by its smallest, usual and largest shapes.
 
-    `example` is real data to verify with. `values=(low, high)` bounds the synthetic data, `high` excluded.
+    `example` is real data to verify with, and by default gives the shape.
+    `values=(low, high)` bounds the synthetic data, `high` excluded.
     `dtype` defaults to the example's, and otherwise to the type of the model's weights.
 
     An input of a model file may hold a shape. `holds` gives its value in place of `shape`: a number or a `Dim`
@@ -68,7 +69,9 @@ class Input:
             if sizes not in (None, own):
                 raise InputError(f"An Input of shape {shape!r} cannot hold {holds!r}.")
             sizes = own
-        if sizes is None and low is not None and high is not None:
+        if (sizes, low, usual, high) == (None,) * 4 and hasattr(example, "shape"):
+            sizes = _shape(tuple(example.shape))
+        elif sizes is None and low is not None and high is not None:
             sizes = _ranged_shape(low, usual, high)
         elif sizes is None or (low, usual, high) != (None, None, None):
             raise InputError("Give Input either a shape, or min_shape, opt_shape and max_shape.")

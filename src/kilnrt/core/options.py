@@ -88,7 +88,7 @@ class Options:
                 raise KilnError(f"{name} must be a finite number from 0 up, not {given[name]!r}.")
             given[name] = float(given[name]) if name in ("time_budget", "tolerance") else int(given[name])
         for name in given.keys() & {field.name for field in fields(cls) if field.type == "bool"}:
-            if given[name] not in (True, False):
+            if not isinstance(given[name], int):
                 raise KilnError(f"{name} is True or False, not {given[name]!r}.")
             given[name] = bool(given[name])
         if not isinstance(given.get("tensorrt", cls.tensorrt), TensorRTOptions):

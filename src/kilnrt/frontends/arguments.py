@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -12,7 +13,7 @@ import torch
 from kilnrt.core.errors import InputError
 from kilnrt.core.inputs import Dim, Input
 from kilnrt.core.signature import Signature, TensorSpec
-from kilnrt.core.spellings import type_name
+from kilnrt.core.spellings import SHAPE, type_name
 from kilnrt.core.structure import Structure, describe
 from kilnrt.ir.nodes import dtype_name
 from kilnrt.ir.tensors import is_array, to_tensor
@@ -53,6 +54,13 @@ def parse(
     kwargs: Mapping[str, Any] | None,
     default_dtype: Callable[[str], torch.dtype],
 ) -> Arguments:
+    if not isinstance(kwargs, Mapping | None):
+        raise InputError(f"kwargs= takes a dict, not {kwargs!r:.80}.")
+    given = list(inputs.values()) if isinstance(inputs, Mapping) else inputs
+    if not kwargs and (_is_shape(given) or (isinstance(given, list | tuple) and given and all(map(_is_shape, given)))):
+        raise InputError(
+            f"The inputs {inputs!r:.80} hold no tensor. A shape is given as kilnrt.Input((1, 3, 224, 224))."
+        )
     if isinstance(inputs, Mapping):
         args, keywords = (), {**inputs, **(kwargs or {})}
     else:
@@ -114,6 +122,12 @@ def _arguments(
 
 def is_leaf(value: Any) -> bool:
     return isinstance(value, Input) or is_array(value)
+
+
+def _is_shape(value: Any) -> bool:
+    if isinstance(value, str):
+        return bool(re.fullmatch(SHAPE, value, re.IGNORECASE))
+    return isinstance(value, tuple | list) and len(value) > 1 and all(isinstance(size, int | Dim) for size in value)
 
 
 def _dtype(given: Any, name: str) -> torch.dtype | None:

@@ -1,33 +1,36 @@
-"""Models named by text: `package.module:factory` and `hf:NAME`."""
+"""Models named by text: `package.module:factory`, `folder/file.py:factory` and `hf:NAME`."""
 
 from __future__ import annotations
 
+import operator
 import os
-import pkgutil
 import re
 import sys
+from importlib import import_module
+from pathlib import Path
 from typing import Any
 
 import torch
-from torch import nn
+from torch import fx, nn
 
 from kilnrt.core.errors import CaptureError, summary
 from kilnrt.core.extras import needs
 from kilnrt.core.inputs import Input
+from kilnrt.core.spellings import user_path
 
 _DEFAULT_LENGTH = 128
 
 
 def is_factory(name: str) -> bool:
-    return name.lower().startswith("hf:") or bool(re.fullmatch(r"[\w.]{2,}:[\w.]+", name))
+    return name.lower().startswith("hf:") or bool(re.fullmatch(r"(?:.+\.py|[\w.]{2,}):[\w.]+", name))
 
 
 def create(name: str) -> Any:
     try:
-        return _pretrained(name[3:]) if name.lower().startswith("hf:") else _call_factory(name)
+        return _pretrained(os.path.expanduser(name[3:])) if name.lower().startswith("hf:") else _call_factory(name)
     except CaptureError:
         raise
-    except Exception as error:
+    except (Exception, SystemExit) as error:  # A script may read our flags as its own, and exit.
         raise CaptureError(f"Could not load {name}: {summary(error)}") from error
 
 
@@ -45,12 +48,22 @@ def default_inputs(module: nn.Module) -> dict[str, Input] | None:
 
 
 def _call_factory(name: str) -> Any:
-    sys.path.insert(0, os.getcwd())  # As `python -m` does, so that a file in this folder is found.
+    """What a factory makes is ours, so it is put in eval mode. Nobody could do that for `torchvision.models:vgg11`."""
+    module, _, attribute = name.rpartition(":")
+    file = user_path(module).absolute() if module.endswith(".py") else None
+    folder = str(file.parent if file else Path.cwd())
+    sys.path.insert(0, folder)  # As `python` does, so that the files beside it are found.
     try:
-        found = pkgutil.resolve_name(name)
-        return found if isinstance(found, nn.Module) else found()
+        home = import_module(file.stem if file else module)
+        if file and not file.samefile(home.__file__ or ""):
+            raise CaptureError(f"Python already has another module named {file.stem!r}. Rename {module}.")
+        found = operator.attrgetter(attribute)(home)
+        made = found() if isinstance(found, type) or not hasattr(found, "eval") else found
+        if made is not found and hasattr(made, "eval") and not isinstance(made, fx.GraphModule):
+            made.eval()
+        return made
     finally:
-        sys.path.remove(os.getcwd())
+        sys.path.remove(folder)
 
 
 def _pretrained(name: str) -> nn.Module:

@@ -11,6 +11,7 @@ from importlib.resources import files
 from typing import Any
 
 from kilnrt.core.errors import FileError
+from kilnrt.core.spellings import user_path
 from kilnrt.reports.text import printable
 
 _TRACKS = ("host", "GPU")
@@ -57,6 +58,6 @@ _WRITERS = {".trace.json": perfetto, ".json": plain_json, ".csv": spreadsheet, "
 
 def writer_for(path: str | os.PathLike[str]) -> Callable[[dict[str, Any]], str]:
     for ending, writer in _WRITERS.items():
-        if os.fspath(path).lower().endswith(ending):
+        if user_path(path).name.lower().endswith(ending):
             return writer
     raise FileError(f"Cannot write {path}: end the name in .html, .csv, .json, or .trace.json for Perfetto.")

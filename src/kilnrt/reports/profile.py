@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import msgspec
@@ -15,7 +15,7 @@ from kilnrt.reports import exports, profile_rows
 from kilnrt.reports.comparison import Comparison, changes
 from kilnrt.reports.profile_rows import Row
 from kilnrt.reports.table import listing, tabulate
-from kilnrt.reports.text import percent, with_prefix
+from kilnrt.reports.text import percent, printable, with_prefix
 
 VIEWS: dict[str, Callable[[list[Row]], list[Row]]] = {
     "tree": list,
@@ -75,11 +75,14 @@ class Profile:
 
     def compare(self, after: Profile) -> Comparison:
         """This profile of a model beside that of the compiled model, by module."""
-        subjects = (f"{side.subject}, on {side.device}" for side in (self, after))
+        if not isinstance(after, Profile):
+            raise KilnError(f"compare takes another profile, such as fast.profile(), not {after!r:.80}.")
+        subjects = (f"{printable(side.subject)}, on {side.device}" for side in (self, after))
         return Comparison(changes(self.rows, after.rows, (self.latency_us, after.latency_us)), *subjects)
 
     def to_dict(self) -> dict[str, Any]:
-        return msgspec.json.decode(msgspec.json.encode(self)) | {"total_us": self.total_us}
+        named = replace(self, subject=printable(self.subject))  # A file's name need not be UTF-8.
+        return msgspec.json.decode(msgspec.json.encode(named)) | {"total_us": self.total_us}
 
     def save(self, path: str | os.PathLike[str], before: Profile | None = None) -> None:
         """Write .html, .csv, .json, or .trace.json for Perfetto. A page shows the comparison with `before` too."""
@@ -101,7 +104,7 @@ class Profile:
         if abs(self.total_us - self.latency_us) > _AGREEMENT * self.latency_us:
             total += ". That is over 10% off: tracing slows short ops, and other work disturbs timing"
         return {
-            "model": self.subject,
+            "model": printable(self.subject),
             "device": self.device,
             "limits": ", ".join([*rates, with_prefix(self.limits.bytes_per_second, "B/s")]),
             "latency": f"{self.latency_us:.1f} µs",
