@@ -55,11 +55,13 @@ __all__ = list(_HOMES)
 
 
 def __getattr__(name: str) -> Any:
-    if name == "qat":
-        return import_module("kilnrt.qat")
-    if name not in _HOMES:
+    from kilnrt.core.extras import needs
+
+    if name != "qat" and name not in _HOMES:
         raise AttributeError(f"module 'kilnrt' has no attribute {name!r}")
-    return getattr(import_module(f"kilnrt.{_HOMES[name]}"), name)
+    with needs("torch"):
+        module = import_module(f"kilnrt.{_HOMES.get(name, name)}")
+    return module if name == "qat" else getattr(module, name)
 
 
 def __dir__() -> list[str]:

@@ -12,6 +12,7 @@ EXTRAS = {
     "ray": "Ray Serve",
     "rtx": "TensorRT for RTX",
     "tensorrt": "Classic TensorRT",
+    "torch": "Anything but running TensorRT engines",
 }
 
 
@@ -25,9 +26,11 @@ def install_command(extra: str) -> str:
 
 @contextmanager
 def needs(extra: str) -> Iterator[None]:
-    """Goes around the imports of an extra's packages."""
+    """Goes around the imports of an extra's packages. "torch" minds torch alone, so it can go around anything."""
     try:
         yield
     except ModuleNotFoundError as error:
+        if extra == "torch" and (error.name or "").partition(".")[0] != "torch":
+            raise
         missing = f"{EXTRAS[extra]} needs {error.name or 'a package'}, which is not installed"
         raise MissingExtra(f"{missing}. Run: {install_command(extra)}", name=error.name) from None

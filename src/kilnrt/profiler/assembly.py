@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import statistics
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any, TypeVar
 
 from kilnrt.core.device import Device
-from kilnrt.profiler import clock
 from kilnrt.reports import tree
 from kilnrt.reports.profile import Limits, Profile, Span
 from kilnrt.reports.profile_rows import ROOT, Row, added
@@ -34,9 +33,15 @@ def tensor_text(dtype: str, shape: Iterable[Any]) -> str:
     return f"{short}[{','.join('?' if size is None else str(size) for size in shape)}]"
 
 
+def precision_of(dtypes: list[str]) -> str:
+    """Among the types of an op's operands and then its results."""
+    return next((dtype for dtype in dtypes if "float" in dtype), dtypes[0] if dtypes else "")
+
+
 def assemble(
     subject: str,
     device: Device,
+    measure_limits: Callable[[set[str]], Limits],
     latency_us: float,
     modules: Mapping[str, Row],
     ops: list[Branch],
@@ -45,7 +50,7 @@ def assemble(
     timeline: list[Span],
 ) -> Profile:
     """`modules` gives what is known of each, with the time that it spent outside of ops and inner modules."""
-    limits = clock.limits(device.to_torch(), {op.row.precision for op in ops if op.row.flops})
+    limits = measure_limits({op.row.precision for op in ops if op.row.flops})
     for op in ops:
         _rate(op.row, limits)
     roots = [_by_module(modules, ops), *overheads]

@@ -8,17 +8,17 @@ from __future__ import annotations
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from functools import partial
 
-from kilnrt.profiler.assembly import assemble, medians, repeats_for
-from kilnrt.profiler.clock import hold
+from kilnrt.profiler.assembly import medians, repeats_for
+from kilnrt.profiler.clock import hold, limits
 from kilnrt.profiler.deployed import Deployed
 from kilnrt.profiler.engine_layers import engine_parts
 from kilnrt.profiler.marking import MarkedStep
-from kilnrt.profiler.parts import Outline, Part, rows_of
+from kilnrt.profiler.parts import Measured, Outline, Part
 from kilnrt.profiler.subject import undisturbed
 from kilnrt.profiler.trace import Activity, Range, Tracer, nvtx_marker, own_times, require_gpu_work
-from kilnrt.reports.profile import Profile, Span
+from kilnrt.reports.profile import Profile
 from kilnrt.reports.profile_rows import Row, added
 from kilnrt.reports.tree import Branch
 from kilnrt.runtime.engine import EngineStep
@@ -31,36 +31,13 @@ _Key = tuple[Part | str, str, int]
 """A kernel by its part, or by "copy" or "unknown"; its name; and how often that name came before."""
 
 
-@dataclass
-class _Measured:
-    """`timeline` has each span's part in place of its module."""
-
-    parts: list[Part]
-    overheads: list[Branch]
-    timeline: list[tuple[str, Part | None, str, float, float]]
-
-
 def profile_program(deployed: Deployed) -> Profile:
     with undisturbed(deployed.watch.device):
         for _ in range(3):  # The second call at new sizes captures a CUDA graph.
             deployed.call()
         latency = deployed.watch.latency()
         measured = (_on_cpu if deployed.device.type == "cpu" else _on_gpu)(deployed, latency)
-        rows = dict(zip(measured.parts, rows_of(measured.parts), strict=True))
-        ops: list[Branch] = []
-        untraced: list[Branch] = []
-        for part, row in rows.items():
-            for kernel in part.kernels:
-                kernel.module = row.module
-            (ops if row.origins else untraced).append(Branch(row, list(map(Branch, part.kernels))))
-        places = (place for part in rows for op in part.ops for place in op.places)
-        modules = {place.module: Row("", "module", type=place.module_type) for place in places}
-        timeline = [
-            Span(track, str(part or name), start, duration, rows[part].module if part in rows else "")
-            for track, part, name, start, duration in measured.timeline
-        ]
-        subject = f"compiled, plan {deployed.plan}"
-        return assemble(subject, deployed.device, latency, modules, ops, untraced, measured.overheads, timeline)
+        return measured.profile(deployed.plan, deployed.device, partial(limits, deployed.watch.device), latency)
 
 
 def mark_program(deployed: Deployed, calls: int) -> None:
@@ -70,7 +47,7 @@ def mark_program(deployed: Deployed, calls: int) -> None:
             run()
 
 
-def _on_cpu(deployed: Deployed, latency: float) -> _Measured:
+def _on_cpu(deployed: Deployed, latency: float) -> Measured:
     tracer = Tracer()
     run = deployed.direct(tracer)
     count = sum(len(getattr(i.step, "outline", ())) for i in deployed.executor.program.instructions)
@@ -92,10 +69,10 @@ def _on_cpu(deployed: Deployed, latency: float) -> _Measured:
         part.time_us = time
     rest = Row("(host and copies)", "overhead", time_us=max(latency - sum(times.values()), 0))
     timeline = [("host", part, "", start, duration) for part, start, duration in timed(calls[len(calls) // 2])]
-    return _Measured(list(times), [Branch(rest)], timeline)  # type: ignore[arg-type]
+    return Measured(list(times), [Branch(rest)], timeline)  # type: ignore[arg-type]
 
 
-def _on_gpu(deployed: Deployed, latency: float) -> _Measured:
+def _on_gpu(deployed: Deployed, latency: float) -> Measured:
     on_gpu = min(deployed.watch.on_gpu(latency), latency)
     tracer = Tracer()
     run = deployed.direct(tracer)
@@ -128,7 +105,7 @@ def labelled_kernels(direct: Range) -> Iterator[tuple[Part, Activity]]:
 
 def measured_calls(
     calls: Sequence[Range], labelled: Sequence[tuple[Part, Activity]], latency: float, on_gpu: float
-) -> _Measured:
+) -> Measured:
     """`latency` and `on_gpu` are those of calls that were not traced."""
     known: dict[str, list[Part]] = defaultdict(list)
     for part, activity in labelled:
@@ -165,7 +142,7 @@ def measured_calls(
         ("GPU", part if isinstance(part, Part) else None, name, a.end - owned[typical][a], owned[typical][a])
         for a, (part, name, _) in keyed[typical].items()
     ]
-    return _Measured(list(parts), overheads, timeline)
+    return Measured(list(parts), overheads, timeline)
 
 
 def _keyed(call: Range, known: dict[str, list[Part]]) -> dict[Activity, _Key]:

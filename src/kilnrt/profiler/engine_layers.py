@@ -10,11 +10,13 @@ import itertools
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from kilnrt.profiler.parts import Outline, Part
-from kilnrt.profiler.trace import Activity
 from kilnrt.runtime.outline import Op, Place
+
+if TYPE_CHECKING:
+    from kilnrt.profiler.trace import Activity
 
 Layer = dict[str, Any]
 
@@ -29,7 +31,7 @@ def engine_parts(layers: Sequence[Layer], launched: Sequence[Activity], outline:
     """A part for each of `launched`, which is in the order of the launches."""
     layers = [layer for layer in layers if layer.get("LayerType", "").lower() not in _NO_KERNEL]
     kernels = [activity for activity in launched if not activity.is_copy]
-    own, unknown = _parts(layers, outline), outline.part([])
+    own, unknown = layer_parts(layers, outline), outline.part([])
     numbers = _layer_numbers(layers, [kernel.name for kernel in kernels])
     parts = {kernel: unknown if n is None else own[n] for kernel, n in zip(kernels, numbers, strict=True)}
     following = parts[kernels[-1]] if kernels else unknown
@@ -78,7 +80,7 @@ def _named_alike(layers: Sequence[Layer], kernels: Sequence[str]) -> Iterator[tu
             yield from zip(numbers, itertools.cycle(owners[key]))
 
 
-def _parts(layers: Sequence[Layer], outline: Outline) -> list[Part]:
+def layer_parts(layers: Sequence[Layer], outline: Outline) -> list[Part]:
     """A layer that TensorRT added, to change a layout, helps the one that reads its result, or else its source."""
     pattern = _NODE if outline.ops else _ONNX_NODE
     nodes = [pattern.findall(layer.get("Metadata", "")) for layer in layers]

@@ -16,6 +16,7 @@ from kilnrt.ir.costs import kind_of, multiplications
 from kilnrt.ir.nodes import dtype_name
 from kilnrt.ir.origins import Origin, is_users_file
 from kilnrt.profiler import subject
+from kilnrt.profiler.assembly import precision_of
 from kilnrt.profiler.trace import Tracer
 
 _ALLOCATIONS = ("aten.empty", "aten.new_empty")
@@ -60,11 +61,6 @@ class Observer(torch_private.TorchDispatchMode):
             sizes = (min(tensor.nbytes, tensor.untyped_storage().nbytes()) for tensor in read)
             work.bytes = given + sum(min(size, given) if kind == "gather" else size for size in sizes)
         return result
-
-
-def precision_of(dtypes: list[str]) -> str:
-    """Among the types of an op's operands and then its results."""
-    return next((dtype for dtype in dtypes if "float" in dtype), dtypes[0] if dtypes else "")
 
 
 def _tensors(items: Any) -> list[torch.Tensor]:

@@ -5,16 +5,16 @@ from __future__ import annotations
 import math
 import re
 from collections import Counter
-from collections.abc import Container, Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
-import torch
-
 from kilnrt.core import sizes
-from kilnrt.profiler.assembly import tensor_text
-from kilnrt.profiler.observer import precision_of
+from kilnrt.core.device import Device
+from kilnrt.core.dtypes import numpy_dtype
+from kilnrt.profiler.assembly import assemble, precision_of, tensor_text
+from kilnrt.reports.profile import Limits, Profile, Span
 from kilnrt.reports.profile_rows import ROOT, Row
-from kilnrt.reports.tree import common_path
+from kilnrt.reports.tree import Branch, common_path
 from kilnrt.runtime.outline import Op, Result
 
 _CAST = "aten._to_copy.default"
@@ -50,7 +50,7 @@ class Outline:
 
     def size(self, op: Op) -> int:
         """The bytes of its results. One whose size depends on the data does not count."""
-        return sum(math.prod(s or 0 for s in self.shape(r)) * getattr(torch, r.dtype).itemsize for r in op.results)
+        return sum(math.prod(s or 0 for s in self.shape(r)) * numpy_dtype(r.dtype).itemsize for r in op.results)
 
     def traffic(self, ops: Sequence[Op], repeated: Container[int] = ()) -> int:
         """The fewest bytes that `ops` must read and write together. `repeated` has the ids of ops computed anew
@@ -101,6 +101,34 @@ class Part:
 
     def __str__(self) -> str:
         return f"{self.name} {', '.join(self.origins)}".strip()
+
+
+@dataclass
+class Measured:
+    """`timeline` has each span's part in place of its module."""
+
+    parts: list[Part]
+    overheads: list[Branch]
+    timeline: list[tuple[str, Part | None, str, float, float]]
+
+    def profile(
+        self, plan: str | None, device: Device, limits: Callable[[set[str]], Limits], latency: float
+    ) -> Profile:
+        rows = dict(zip(self.parts, rows_of(self.parts), strict=True))
+        ops: list[Branch] = []
+        untraced: list[Branch] = []
+        for part, row in rows.items():
+            for kernel in part.kernels:
+                kernel.module = row.module
+            (ops if row.origins else untraced).append(Branch(row, list(map(Branch, part.kernels))))
+        places = (place for part in rows for op in part.ops for place in op.places)
+        modules = {place.module: Row("", "module", type=place.module_type) for place in places}
+        timeline = [
+            Span(track, str(part or name), start, duration, rows[part].module if part in rows else "")
+            for track, part, name, start, duration in self.timeline
+        ]
+        subject = f"compiled, plan {plan}"
+        return assemble(subject, device, limits, latency, modules, ops, untraced, self.overheads, timeline)
 
 
 def rows_of(parts: Sequence[Part]) -> list[Row]:

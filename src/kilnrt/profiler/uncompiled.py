@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from dataclasses import dataclass, field
+from functools import partial
 
 import msgspec
 from torch import nn
@@ -14,7 +15,7 @@ from kilnrt.frontends.imported.module import ImportedModule
 from kilnrt.frontends.source import Source
 from kilnrt.ir.nodes import dtype_name
 from kilnrt.profiler.assembly import assemble, medians, repeats_for, tensor_text
-from kilnrt.profiler.clock import Stopwatch
+from kilnrt.profiler.clock import Stopwatch, limits
 from kilnrt.profiler.observer import Observer, Work
 from kilnrt.profiler.subject import ModulePath, Subject
 from kilnrt.profiler.trace import Range, Tracer, nvtx_marker, own_times, require_gpu_work
@@ -96,7 +97,8 @@ def profile_source(source: Source, device: Device) -> Profile:
             modules[""], python = Row("", "module"), modules[""].time_us
             overheads += [Branch(Row("(interpreting the graph)", "overhead", time_us=python))] * (not on_gpu)
         name = f"{source.imported.name if source.imported else type(subject.module).__name__}, not compiled"
-        return assemble(name, device, latency, modules, ops, [], overheads, _timeline(typical, watched))
+        measure = partial(limits, device.to_torch())
+        return assemble(name, device, measure, latency, modules, ops, [], overheads, _timeline(typical, watched))
 
 
 def mark_source(source: Source, device: Device, calls: int) -> None:
