@@ -15,6 +15,7 @@ from kilnrt import torch_private
 from kilnrt.core import sizes
 from kilnrt.core.errors import summary
 from kilnrt.frontends.arguments import Arguments
+from kilnrt.frontends.imported.catalog import MAX_KNOWN_WEIGHT
 from kilnrt.frontends.imported.evaluator import Evaluator
 from kilnrt.frontends.imported.graph import Model, Node
 from kilnrt.frontends.imported.inputs import trial_inputs
@@ -22,7 +23,6 @@ from kilnrt.frontends.imported.steps import Observed, Steps, lacking_error, with
 from kilnrt.frontends.imported.values import MAX_KNOWN, Known, as_tensors, known_from
 
 _MAX_OBSERVATIONS = 256
-_MAX_KNOWN_WEIGHT = 8  # Enough for the scales of a resize, which files often store as a weight.
 
 
 class ImportedModule(nn.Module):
@@ -82,7 +82,7 @@ class _Parts:
         self.model, self.arguments = model, arguments
         stored = model.constants | model.weights
         used = {name: stored[name] for name in model.main.free if name in stored}
-        limits = {name: _MAX_KNOWN_WEIGHT if name in model.weights else MAX_KNOWN for name in used}
+        limits = {name: MAX_KNOWN_WEIGHT if name in model.weights else MAX_KNOWN for name in used}
         self._known = {name: known_from(tensor) for name, tensor in used.items() if tensor.numel() <= limits[name]}
         held = [pair for pair in used.items() if pair[0] in model.weights or pair[0] not in self._known]
         self.held = {f"w{index}": pair for index, pair in enumerate(held)}
