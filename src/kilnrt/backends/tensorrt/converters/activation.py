@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from functools import partial
 
-from kilnrt.backends.tensorrt.converters.arithmetic import is_epilogue
 from kilnrt.backends.tensorrt.network import Network
 from kilnrt.backends.tensorrt.registry import converter
 from kilnrt.backends.tensorrt.value import Value
@@ -47,7 +46,7 @@ def elu(net: Network, x: Value, alpha: float, scale: float, input_scale: float) 
 
 @converter(aten.hardsigmoid.default)
 def hardsigmoid(net: Network, x: Value) -> Value:
-    return _ramp(net, x) if is_epilogue(net.node) else net.where(x.is_nan(), x, _ramp(net, x))
+    return net.where(x.is_nan(), x, _ramp(net, x))
 
 
 def _ramp(net: Network, x: Value) -> Value:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from functools import partial, reduce
-from typing import Any
 
 import torch
 from torch.fx import Node
@@ -12,7 +11,7 @@ from torch.fx import Node
 from kilnrt.backends.tensorrt.network import HALF_TYPES, Network
 from kilnrt.backends.tensorrt.registry import converter
 from kilnrt.backends.tensorrt.value import Operand, Value
-from kilnrt.ir.nodes import aten, is_op, value
+from kilnrt.ir.nodes import aten, value
 
 _FLOAT_UNARY = "exp log sqrt sin cos tan sinh cosh asin acos atan asinh acosh atanh erf"
 
@@ -116,19 +115,9 @@ def power(net: Network, base: Operand, exponent: Operand) -> Value:
     return net.binary("POW", *net.aligned(base, exponent, dtype=torch.float32))
 
 
-def is_epilogue(node: Any) -> bool:
-    """Layers that clip may turn a NaN into a bound, but unlike a selection they fuse into a convolution."""
-    sources = node.all_input_nodes
-    steps = [source for source in sources if is_op(source, aten.add.Tensor, aten.mul.Tensor, aten.batch_norm.default)]
-    return any(is_op(n, aten.convolution.default) for n in (*sources, *(n for s in steps for n in s.all_input_nodes)))
-
-
 @converter(aten.clamp.default, aten.clamp.Tensor, aten.hardtanh.default)
 def clamp(net: Network, x: Value, low: Operand | None, high: Operand | None) -> Value:
     x = x.to(net.dtype)
-    numbers = isinstance(low, int | float) and isinstance(high, int | float)
-    if x.dtype.is_floating_point and numbers and -math.inf < low <= high < math.inf and is_epilogue(net.node):  # type: ignore[operator]
-        return net.activation(x, "CLIP", alpha=low, beta=high)  # type: ignore[arg-type]
     x = x if low is None else _extreme("MAX", net, x, low)
     return x if high is None else _extreme("MIN", net, x, high)
 

@@ -49,6 +49,13 @@ def _with_gaps(net: Network, weight: Value, dilation: list[int]) -> Value:
     return weight
 
 
+def _side_by_side(net: Network, image: Value, weight: Value) -> tuple[Value, Value]:
+    """The three products of `Network.in_parts` as the channels of one layer, which builds sooner."""
+    (x_high, x_low), (high, low) = (net._split(item, False) for item in (image, weight))
+    filters = torch.cat([low.constant, high.constant, high.constant], 1)  # type: ignore[list-item]
+    return net.concatenate([x_high, x_low, x_high], 1), net.constant(filters)
+
+
 @converter(aten.convolution.default, check=_fixed_filter)
 def convolution(
     net: Network, x: Value, weight: Value, bias: Value | None, stride: list[int], padding: list[int],
@@ -88,7 +95,11 @@ def convolution(
         return net.output(layer, x.dtype)
 
     def whole(image: Value) -> Value:
-        return net.in_parts(filtered, image, weight, False) if splits else filtered(image, weight)
+        if not splits:
+            return filtered(image, weight)
+        if groups > 1 or transposed or weight.constant is None:
+            return net.in_parts(filtered, image, weight, False)
+        return filtered(*_side_by_side(net, image, weight))
 
     result = as_image(net, x, rank, whole)
     result = corner(net, result, net.shape, 0) if overhangs else result

@@ -25,7 +25,7 @@ from kilnrt.backends.tensorrt.converters.convolution import as_image, per_axis
 from kilnrt.backends.tensorrt.network import Network
 from kilnrt.backends.tensorrt.registry import converter
 from kilnrt.backends.tensorrt.value import Size, Value
-from kilnrt.ir.nodes import arguments, aten, is_op, tensors
+from kilnrt.ir.nodes import arguments, aten, tensors
 
 _MAX_WINDOW = 100_000  # TensorRT's limit on the elements in one.
 Windows = Iterator[tuple[int, Value, Value]]  # An axis, each window's positions on it, and which of them count.
@@ -63,11 +63,8 @@ class _Pool:
         ))  # fmt: skip
 
     def maxima(self, rounds_up: bool = False) -> Value:
-        """The layer drops NaN, so a second one looks for it, but not in a convolution's rectified result."""
-        best, source = self.layer("MAX", rounds_up), self.net.node.all_input_nodes[0]
-        if is_op(source, aten.relu.default) and is_op(source.args[0], aten.convolution.default):
-            return best
-        flags = copy(self)
+        """The layer drops NaN, so a second one looks for it."""
+        best, flags = self.layer("MAX", rounds_up), copy(self)
         flags.x = self.x.is_nan().to(self.x.dtype)
         return self.net.where(flags.layer("MAX", rounds_up) > 0, math.nan, best)
 
