@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
@@ -66,7 +66,7 @@ def new_fake_mode() -> FakeTensorMode:
 def faking(mode: FakeTensorMode) -> Iterator[None]:
     from torch._dispatch.python import enable_python_dispatcher
 
-    with mode, enable_python_dispatcher(), torch.no_grad():
+    with mode, enable_python_dispatcher(), torch.no_grad(), tracing_any_convolution():
         yield
 
 
@@ -284,7 +284,7 @@ def convolving_anywhere(operands: Sequence[Any]) -> Iterator[None]:
 
 @contextmanager
 def tracing_any_convolution() -> Iterator[None]:
-    """What `convolving_anywhere` does for one op, for a whole export."""
+    """A fake convolution chooses a library by its size, which torch 2.11 cannot do for one that the data decides."""
     from torch._meta_registrations import meta_conv
     from torch._subclasses.fake_impls import op_implementations_dict as fakes
     from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
@@ -303,6 +303,20 @@ def tracing_any_convolution() -> Iterator[None]:
         yield
     finally:
         fakes[op] = own
+
+
+@contextmanager
+def exporting() -> Iterator[None]:
+    """Export reads cuDNN's old TF32 flag, which raises once a user has set the new ones, as torch advises."""
+    cudnn: Any = torch.backends.cudnn
+    with ExitStack() as restoring, whole_rnns(), tracing_any_convolution():
+        try:
+            cudnn.allow_tf32  # noqa: B018
+        except RuntimeError:
+            for kind in (cudnn.conv, cudnn.rnn):
+                restoring.callback(setattr, kind, "fp32_precision", kind.fp32_precision)
+            cudnn.allow_tf32 = True
+        yield
 
 
 def is_fake(tensor: torch.Tensor) -> bool:

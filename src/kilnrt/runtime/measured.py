@@ -32,6 +32,9 @@ class MeasuredStep:
     def reserve(self, sizes: Sizes) -> None:
         pass
 
+    def twin(self) -> MeasuredStep:
+        return MeasuredStep(self.step.twin(), self.fallback.twin(), self.ranges)
+
     def saved(self) -> tuple[dict[str, Any], dict[str, Any]]:
         settings, buffers = self.step.saved()
         return {"ranges": self.ranges, "step": settings, "fallback": self.fallback.saved()[0]}, buffers
