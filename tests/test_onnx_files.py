@@ -2,6 +2,7 @@
 
 import base64
 import contextlib
+import os
 import pickle
 import random
 
@@ -50,6 +51,22 @@ def test_external_data_is_found_beside_the_model_from_any_folder(tmp_path, monke
     (tmp_path / "model/weights/m.data").write_bytes(b"abc" + WEIGHT.tobytes())
     monkeypatch.chdir(tmp_path)
     matches("model/m.onnx")
+
+
+def test_mapped_tensors_keep_no_file_open(tmp_path):
+    """A process may have about a thousand, and a large model has more tensors than that."""
+    count, width = 20, 1 << 18
+    model = parse(f"g (float[{width}] x) => (y) {{ y = Sum(x, {', '.join(f'w{i}' for i in range(count))}) }}")
+    for index in range(count):
+        tensor = model.graph.initializer.add(name=f"w{index}", data_type=1, dims=[width])
+        stored_at(tensor, f"{index // 2}.data", offset=index % 2 * 4 * width)
+        with (tmp_path / f"{index // 2}.data").open("ab") as file:
+            file.write(np.full(width, index, np.float32).tobytes())
+    (tmp_path / "m.onnx").write_bytes(model.SerializeToString())
+    before = len(os.listdir("/proc/self/fd"))
+    module = source.read(tmp_path / "m.onnx", None, None).module
+    assert len(os.listdir("/proc/self/fd")) <= before
+    assert_close(module(torch.zeros(width)), torch.full([width], 190.0))
 
 
 def test_a_hubs_cache_of_links_is_read(tmp_path):
@@ -124,9 +141,15 @@ def recursive():
     return parse("g (float[2] x) => (y) { y = own.F(x) }" + function, domains=', "own": 1').SerializeToString()
 
 
-def doubling():
-    step = '<domain: "own", opset_import: ["own": 1]> F{0} (a) => (c) {{ b = own.F{1}(a)  c = own.F{1}(b) }}'
-    functions = "".join(step.format(level, level + 1) for level in range(40))
+def nest_branches(model):
+    graph = model.graph
+    for _ in range(40):
+        graph = graph.node.add(op_type="If").attribute.add(name="then_branch").g
+
+
+def doubling(levels=30, body="{{ b = own.F{1}(a)  c = own.F{1}(b) }}"):
+    step = '<domain: "own", opset_import: ["own": 1]> F{0} (a) => (c) ' + body
+    functions = "".join(step.format(level, level + 1) for level in range(levels))
     return parse("g (float[2] x) => (y) { y = own.F0(x) }" + functions, domains=', "own": 1').SerializeToString()
 
 
@@ -148,7 +171,12 @@ BAD_FILES = {
     ),
     "'x' is string": changed(lambda m: setattr(m.graph.input[0].type.tensor_type, "elem_type", 8)),
     "calling itself": recursive(),
-    "more than 1000000 nodes": doubling(),
+    "limit of 200,000 nodes": doubling(),
+    "past kilnrt's limit of 200,000": changed(lambda m: m.graph.node.extend([m.graph.node[0]] * 200_000)),
+    "limit of 32 levels": doubling(40, "{{ c = own.F{1}(a) }}"),
+    "past kilnrt's limit of 32": changed(nest_branches),
+    "limit of 64 axes": changed(lambda m: m.graph.initializer[0].dims.extend([1] * 63)),
+    "elements in a sparse": changed(lambda m: m.graph.sparse_initializer.add(dims=[2**20, 2**20])),
 }
 
 

@@ -14,8 +14,8 @@ from paddle_support import answers, assert_same, evaluated, save, without_paddle
 from support import python
 
 import kilnrt
+from kilnrt.core import limits
 from kilnrt.frontends.paddle import read, schema
-from kilnrt.frontends.paddle.scope import MAX_DEPTH
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:4d7a\nsize 12345\n"
@@ -172,13 +172,31 @@ def test_a_folder_with_no_model_or_several(program):
 def test_deep_nesting_is_refused(originals, tmp_path):
     file = json.loads((originals / ".json" / "inference.json").read_text())
     op = {"#": "2.yield"}
-    for _ in range(MAX_DEPTH + 1):
+    for _ in range(limits.BODY_DEPTH.most + 1):
         op = {"#": "1.while", "regions": [{"blocks": [{"ops": [op]}]}]}
     file["program"]["regions"][0]["blocks"][0]["ops"].append(op)
     (path := tmp_path / "deep.json").write_text(json.dumps(file))
-    refused(path, f"more than {MAX_DEPTH} deep")
+    refused(path, "limit of 32 levels")
     path.write_text('{"base_code":' + '{"a":' * 100_000)
     refused(path, "nested too deeply")
+
+
+@pytest.mark.parametrize("what", ["ops", "variables"])
+def test_too_large_a_legacy_program_is_refused(originals, tmp_path, what):
+    limit = limits.NODES if what == "ops" else limits.VARIABLES
+    message = schema.parse("Program", (originals / ".pdmodel" / "inference.pdmodel").read_bytes())
+    for _ in range(limit.most):
+        getattr(message.blocks[0], what).add()
+    (path := tmp_path / "large.pdmodel").write_bytes(message.SerializeToString())
+    refused(path, f"limit of {limit.most:,}")
+
+
+@pytest.mark.parametrize("op", [{"#": "1.relu"}, {"#": "1.relu", "O": []}])
+def test_too_large_a_pir_program_is_refused(originals, tmp_path, op):
+    file = json.loads((originals / ".json" / "inference.json").read_text())
+    file["program"]["regions"][0]["blocks"][0]["ops"] += [op] * limits.NODES.most
+    (path := tmp_path / "large.json").write_text(json.dumps(file))
+    refused(path, "limit of 200,000 nodes")
 
 
 def test_a_block_that_holds_itself(tmp_path):

@@ -7,6 +7,7 @@ import re
 from pathlib import Path
 
 from kilnrt.core.errors import CaptureError
+from kilnrt.core.spellings import user_path
 
 _SIGNS = {
     rb"version https://git-lfs": "is a Git LFS pointer, not the data that it stands for. Run `git lfs pull`",
@@ -26,7 +27,7 @@ _SIGNS = {
 
 def open_model(path: str | os.PathLike[str], what: str) -> Path:
     """Raises unless `path` could be `what`, such as "an ONNX model"."""
-    path = Path(path).expanduser()
+    path = user_path(path)
     head = _head(path, what)
     if not head:
         raise CaptureError(f"{path} is empty, but should be {what}. Its download or export may have failed.")

@@ -2,32 +2,58 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Mapping, Sequence
-from functools import cache
 from typing import Any
 
 import onnx
-from onnx import AttributeProto, FunctionProto, ModelProto, NodeProto, TypeProto
+from onnx import AttributeProto, FunctionProto, GraphProto, ModelProto, NodeProto, TypeProto
+
+from kilnrt.core import limits
+from kilnrt.core.errors import CaptureError
 
 _LARGEST_SHAPE = 64
 
 
-def expanded_size(model: ModelProto, max_depth: int) -> float:
-    """How many nodes the model has with its own functions spelled out. Too deep a nesting counts as infinite."""
+def require_limits(model: ModelProto, name: str) -> None:
+    """Counts the nodes and stored tensors that the model has with its own functions spelled out."""
+    limits.NODES.require(len(model.functions), name, CaptureError)
     bodies = {(f.domain, f.name, f.overload): f.node for f in model.functions}
+    calls: dict[tuple[str, str, str], tuple[int, int] | None] = {}
+    total = 0
 
-    @cache
-    def of_call(key: tuple[str, str, str], depth: int) -> float:
-        return of_nodes(bodies[key], depth + 1) if key in bodies else 0
+    def count(more: int) -> None:
+        nonlocal total
+        total += more
+        limits.NODES.require(total, name, CaptureError)
 
-    def of_nodes(nodes: Sequence[NodeProto], depth: int) -> float:
-        if depth > max_depth:
-            return math.inf
-        inner = sum(of_nodes(a.g.node, depth + 1) for node in nodes for a in node.attribute if a.HasField("g"))
-        return len(nodes) + inner + sum(of_call((n.domain, n.op_type, n.overload), depth) for n in nodes)
+    def of_graph(graph: GraphProto, depth: int) -> int:
+        count(len(graph.initializer) + len(graph.sparse_initializer) + len(graph.input))
+        return of_nodes(graph.node, depth)
 
-    return of_nodes(model.graph.node, 0)
+    def of_call(key: tuple[str, str, str], depth: int) -> int:
+        if key not in calls:
+            calls[key], before = None, total
+            levels = of_nodes(bodies[key], depth) - depth
+            calls[key] = total - before, levels
+            return depth + levels
+        if (known := calls[key]) is None:
+            raise CaptureError(f"{name} is damaged: its function {key[1]!r:.120} is calling itself.")
+        count(known[0])
+        return depth + known[1]
+
+    def of_nodes(nodes: Sequence[NodeProto], depth: int) -> int:
+        """Like the two above, it returns the greatest depth that it reaches."""
+        count(len(nodes))
+        limits.BODY_DEPTH.require(depth, name, CaptureError)
+        reached = [depth]
+        for node in nodes:
+            if node.attribute:
+                reached += [of_graph(a.g, depth + 1) for a in node.attribute if a.HasField("g")]
+            if bodies and (key := (node.domain, node.op_type, node.overload)) in bodies:
+                reached.append(of_call(key, depth + 1))
+        return max(reached)
+
+    limits.BODY_DEPTH.require(of_graph(model.graph, 0), name, CaptureError)
 
 
 def with_attributes(node: NodeProto, attributes: Mapping[str, AttributeProto]) -> NodeProto:

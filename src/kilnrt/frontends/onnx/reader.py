@@ -17,6 +17,7 @@ import torch
 from google.protobuf.message import DecodeError
 from onnx import AttributeProto, GraphProto, ModelProto, NodeProto
 
+from kilnrt.core import limits
 from kilnrt.core.errors import CaptureError, summary
 from kilnrt.frontends.imported.files import open_model
 from kilnrt.frontends.imported.graph import Block, Declared, Model, Node, Shape
@@ -26,8 +27,6 @@ from kilnrt.frontends.onnx.ops import OPS
 from kilnrt.frontends.onnx.runtime import OnnxRuntime, is_installed
 from kilnrt.frontends.onnx.types import DTYPES, NARROW, from_sparse, to_tensor, type_name
 
-MAX_NODES = 1_000_000
-MAX_DEPTH = 48
 _OLDEST_OPSET = 7
 _LARGEST_FILE = 2**31 - 1
 _KEEPS_TYPE = ("Identity", "Reshape", "Transpose", "Squeeze", "Unsqueeze", "Flatten", "Gather")
@@ -39,7 +38,9 @@ def read(path: Path) -> Model:
         raise CaptureError(f"{path} is over 2 GB, which no ONNX file can be. Save its weights as external data.")
     try:
         proto = ModelProto.FromString(path.read_bytes())
-    except DecodeError:
+    except DecodeError as error:
+        if "MaxDepth" in str(error):  # protobuf's own limit is about the same.
+            raise limits.BODY_DEPTH.error(path, CaptureError) from None
         raise CaptureError(f"{path} is not an ONNX model, or it is truncated or damaged.") from None
     return from_proto(proto, path.absolute())
 
@@ -55,6 +56,7 @@ def _model(proto: ModelProto, path: Path | None) -> Model:
     name = path.name if path else proto.graph.name or "the ONNX model"
     if not proto.graph.output:
         raise CaptureError(f"{path or name} is not an ONNX model, or it is truncated: it holds no graph with outputs.")
+    functions.require_limits(proto, name)
     versions = _versions(proto.opset_import)
     if not versions:
         raise CaptureError(f"{path or name} is truncated or damaged: it names no opset.")
@@ -62,11 +64,6 @@ def _model(proto: ModelProto, path: Path | None) -> Model:
         raise CaptureError(
             f"{name} has opset {versions['']}, but kilnrt reads {_OLDEST_OPSET} to {onnx.defs.onnx_opset_version()} "
             f"with onnx {onnx.__version__}. Upgrade onnx, or convert the model with onnx.version_converter."
-        )
-    if functions.expanded_size(proto, MAX_DEPTH) > MAX_NODES:
-        raise CaptureError(
-            f"{name} has more than {MAX_NODES} nodes, or nests functions and bodies more than {MAX_DEPTH} deep. "
-            "A function may be calling itself."
         )
     reader = _Reader(proto, path)
     main = reader.block(proto.graph, _Scope(ChainMap(), versions))
@@ -121,9 +118,8 @@ class _Reader:
     def _nodes(self, protos: Iterable[NodeProto], scope: _Scope) -> list[Node]:
         """Files are not always sorted, so every name is defined before any node is read."""
         protos = list(protos)
-        self._count += len(protos) + 1
-        if self._count > 2 * MAX_NODES:  # Bodies that functions pass on as attributes are counted only here.
-            raise CaptureError(f"The model has more than {MAX_NODES} nodes.")
+        self._count += len(protos)  # Only here do the standard's functions count, and bodies passed as attributes.
+        limits.NODES.require(self._count, "The model", CaptureError)
         for name in (name for proto in protos for name in proto.output if name):
             if name in scope.names.maps[0]:
                 raise CaptureError(f"The model is damaged: it defines the value {name!r:.120} twice.")
@@ -287,6 +283,7 @@ def _declared(info: onnx.ValueInfoProto) -> Declared:
         raise CaptureError(f"The input {info.name!r:.120} is a {_kind(info)}, but kilnrt takes only tensors.")
     if code not in DTYPES:
         raise CaptureError(f"The input {info.name!r:.120} is {type_name(code)}, a type that PyTorch lacks.")
+    limits.RANK.require(len(info.type.tensor_type.shape.dim), f"The input {info.name!r:.120}", CaptureError)
     return Declared(info.name, DTYPES[code], _shape(info.type))
 
 

@@ -5,6 +5,8 @@ from __future__ import annotations
 import math
 import os
 from pathlib import Path
+from typing import Any
+from weakref import WeakValueDictionary
 
 import numpy as np
 import onnx
@@ -12,6 +14,7 @@ import onnx_ir
 import torch
 from onnx import TensorProto
 
+from kilnrt.core import limits
 from kilnrt.core.errors import CaptureError, summary
 from kilnrt.frontends.imported.files import refuse_pointer
 from kilnrt.frontends.imported.table import Unsupported
@@ -32,6 +35,8 @@ NARROW: dict[int, tuple[torch.dtype, int, int]] = {
 }
 """Integers of less than a byte are held in whole bytes. That serves for quantising, where their limits are known."""
 
+_maps: WeakValueDictionary[Any, np.ndarray] = WeakValueDictionary()
+
 
 def type_name(code: int) -> str:
     return TensorProto.DataType.Name(code).lower() if code in TensorProto.DataType.values() else f"number {code}"
@@ -46,6 +51,7 @@ def torch_type(code: int) -> torch.dtype:
 def to_tensor(proto: TensorProto, model_path: Path | None) -> torch.Tensor:
     """External data is mapped, not read, so that a large model takes no memory until it is used."""
     dtype = NARROW[proto.data_type][0] if proto.data_type in NARROW else torch_type(proto.data_type)
+    limits.RANK.require(len(proto.dims), f"The tensor {proto.name!r:.120}", CaptureError)
     shape = list(proto.dims)
     try:
         if min(shape, default=0) < 0:
@@ -65,6 +71,8 @@ def to_tensor(proto: TensorProto, model_path: Path | None) -> torch.Tensor:
 
 
 def from_sparse(proto: onnx.SparseTensorProto, model_path: Path | None) -> torch.Tensor:
+    limits.RANK.require(len(proto.dims), what := f"The tensor {proto.values.name!r:.120}", CaptureError)
+    limits.SPARSE_ELEMENTS.require(math.prod(proto.dims), what, CaptureError)
     values, indices = to_tensor(proto.values, model_path), to_tensor(proto.indices, model_path)
     dense = values.new_zeros(list(proto.dims))
     if indices.ndim == 1:
@@ -97,4 +105,13 @@ def _external(proto: TensorProto, model_path: Path | None) -> np.ndarray:
         )
     if offset % 16 or size < 1 << 20:  # Kernels need aligned data, and a process may have only so many maps.
         return np.fromfile(path, np.uint8, size, offset=offset)
-    return np.memmap(path, np.uint8, "c", offset, (size,))
+    return _mapped(path)[offset : offset + size]
+
+
+def _mapped(path: Path) -> np.ndarray:
+    """One map for all of a file's tensors. Unlike NumPy's, torch's keeps no file open, of which a process has few."""
+    status = path.stat()
+    key = status.st_dev, status.st_ino, status.st_size, status.st_ctime_ns
+    if (data := _maps.get(key)) is None:
+        data = _maps[key] = torch.from_file(str(path), False, status.st_size, dtype=torch.uint8, device="cpu").numpy()
+    return data

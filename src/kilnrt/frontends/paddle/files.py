@@ -27,7 +27,7 @@ def read(path: Path, parameters: Path | None = None) -> Model:
             raise Malformed("it has no outputs. Save it for inference, with paddle.jit.save")
         weights = read_parameters(files.parameters, program.parameters, files.program) if program.parameters else {}
     except Malformed as error:
-        raise CaptureError(f"Cannot read {files.program} as a Paddle program: {error}.") from None
+        raise CaptureError(f"Cannot read {files.program} as a Paddle program: {str(error).rstrip('.')}.") from None
     except OSError as error:
         raise CaptureError(f"{error.filename or path} cannot be read: {error.strerror}.") from None
     runtime = Paddle(program, data, files) if find_spec("paddle") else None

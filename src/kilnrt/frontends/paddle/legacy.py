@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from functools import cache, partial
 from typing import Any
 
+from kilnrt.core import limits
 from kilnrt.frontends.imported.graph import Block, Declared, Node
 from kilnrt.frontends.paddle import schema
 from kilnrt.frontends.paddle.legacy_table import BROADCASTING, FORMS, REDUCTIONS, Form
@@ -55,6 +56,9 @@ def read_legacy(data: bytes) -> Program:
     message = schema.parse("Program", data)
     if not message.blocks or not message.blocks[0].ops:
         raise Malformed("it holds no ops, so it is no Paddle program")
+    limits.NODES.require(len(message.blocks), "it", Malformed)
+    limits.NODES.require(sum(len(block.ops) for block in message.blocks), "it", Malformed)
+    limits.VARIABLES.require(sum(len(block.variables) for block in message.blocks), "it", Malformed)
     return _Reader(message.blocks, message.writer.number).read()
 
 

@@ -12,6 +12,7 @@ import msgspec
 import torch
 from msgspec import Struct, field
 
+from kilnrt.core import limits
 from kilnrt.frontends.imported.graph import Block, Declared, Node
 from kilnrt.frontends.paddle.schema import DTYPES, Malformed
 from kilnrt.frontends.paddle.scope import Program, Scope, Step, declared_shape, layer_path
@@ -89,6 +90,7 @@ class _File(Struct):
 
 
 def read_pir(data: bytes) -> Program:
+    limits.NODES.require(data.count(b'"O"'), "it", Malformed)  # The key of an op's results. Decoding takes far longer.
     try:
         file = msgspec.json.decode(data.removeprefix(codecs.BOM_UTF8), type=_File)
         if file.base_code.magic != "pir":
@@ -115,8 +117,10 @@ class _Reader:
 
     def read(self, block: _Block) -> Program:
         scope, program = Scope(), self._program
+        ops = list(_all_ops(block))
+        limits.NODES.require(len(ops), "it", Malformed)
         self._block(block, scope)
-        program.op_names = set(map(_name, _all_ops(block)))
+        program.op_names = set(map(_name, ops))
         if "dequantize_linear" in program.op_names:
             program.misread = "in a PIR program, its dequantize_linear quantises instead"
         program.inputs = [declared for _, declared in sorted(self._columns, key=lambda pair: pair[0])]

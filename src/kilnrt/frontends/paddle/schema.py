@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from kilnrt.core.errors import CaptureError
 from kilnrt.core.extras import needs
 
 # Each field is name=number:type, with * for a repeated one.
@@ -38,7 +39,7 @@ DTYPES = {
 }  # fmt: skip
 
 
-class Malformed(Exception):
+class Malformed(CaptureError):
     """What is wrong with a file. Whoever opened the file adds its name."""
 
 

@@ -7,11 +7,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from kilnrt.core import limits
 from kilnrt.core.errors import CaptureError
 from kilnrt.frontends.imported.graph import Block, Declared, Node
 from kilnrt.frontends.paddle.schema import Malformed
-
-MAX_DEPTH = 32
 
 
 @dataclass(frozen=True)
@@ -46,8 +45,7 @@ class Scope:
 
     def __init__(self, outer: Scope | None = None, repeats: bool = False) -> None:
         self.depth: int = outer.depth + 1 if outer else 0
-        if self.depth > MAX_DEPTH:
-            raise Malformed(f"it nests branches and loops more than {MAX_DEPTH} deep")
+        limits.BODY_DEPTH.require(self.depth, "it", Malformed)
         self.nodes: list[Node] = []
         self._outer, self._repeats = outer, repeats
         self._values: dict[str, str] = {}
@@ -129,4 +127,5 @@ def layer_path(text: Any) -> str:
 
 
 def declared_shape(sizes: Sequence[int]) -> tuple[int | None, ...]:
+    limits.RANK.require(len(sizes), "a tensor in it", Malformed)
     return tuple(size if size >= 0 else None for size in sizes)
