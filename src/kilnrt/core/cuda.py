@@ -1,11 +1,15 @@
 """The CUDA driver, with its status codes turned into exceptions."""
 
+import threading
 from functools import cache
 from typing import Any
 
 from cuda.bindings import driver
 
 from kilnrt.core.errors import KilnError
+
+setting_up = threading.RLock()
+"""Held to capture a graph, and for whatever may synchronise the device and so spoil another thread's capture."""
 
 
 class CudaError(KilnError):

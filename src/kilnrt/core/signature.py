@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -130,6 +131,10 @@ class Signature:
     def corner(self, which: str) -> Sizes:
         """The sizes with every dim at its "min", "opt" or "max"."""
         return tuple(getattr(dim, which) for dim in self.dims)
+
+    def all_sizes(self) -> list[Sizes]:
+        every = itertools.product(*(range(dim.min, dim.max + 1) for dim in self.dims))
+        return [values for values in every if self.broken_condition(values) is None]
 
     def shape_at(self, spec: TensorSpec, values: Sizes) -> tuple[int, ...]:
         named = self.named(values)

@@ -63,6 +63,17 @@ class Structure:
             for key, child in zip(self.keys, self.children, strict=True):
                 child.collect(items[key], f"{path}.{key}", leaves)
 
+    def places(self, given: Any, path: str) -> list[Any]:
+        """What `given` has in the place of each leaf. Any part may be `None` or left out, and Python values are ignored."""
+        if self.kind in ("leaf", "value", "symbol"):
+            return [given] * (self.kind == "leaf")
+        items = {} if given is None else _items(given)
+        if items is None or not items.keys() <= set(self.keys):
+            found = type(given).__name__ if items is None else f"one with {list(items)}"
+            raise InputError(f"{path} must be a {self.kind} with the items {list(self.keys)}, not {found}.")
+        pairs = zip(self.keys, self.children, strict=True)
+        return [leaf for key, child in pairs for leaf in child.places(items.get(key), f"{path}.{key}")]
+
     def holds(self, given: Any) -> bool:
         # Compared by repr, which tells 1 from True and from 1.0, and finds NaN equal to itself.
         if self.kind == "symbol":

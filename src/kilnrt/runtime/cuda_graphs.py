@@ -11,18 +11,24 @@ from typing import Any
 
 from cuda.bindings import driver
 
+from kilnrt.core import cuda
 from kilnrt.core.cuda import checked
 from kilnrt.core.signature import Sizes
 from kilnrt.runtime.arrays import Arrays
+from kilnrt.runtime.copier import Copier
 from kilnrt.runtime.program import Runnable
 
 
 class CudaGraph:
-    """One capture, with the buffers that it reads and writes."""
+    """One capture, with the buffers that it reads and writes.
+
+    `input_addresses` and `output_layouts` are `None` unless those are all contiguous arrays on the GPU.
+    """
 
     def __init__(self, program: Runnable, arrays: Arrays, inputs: list[Any], sizes: Sizes) -> None:
+        assert arrays.gpu_id is not None
         self.arrays, self.inputs = arrays, arrays.buffers(inputs)
-        with arrays.capturing() as stream:
+        with cuda.setting_up, arrays.capturing() as stream:
             program.run(self.inputs, sizes)  # Libraries compile and allocate on their first run.
             checked(driver.cuStreamBeginCapture(stream, driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED))
             try:
@@ -34,9 +40,26 @@ class CudaGraph:
         finally:
             driver.cuGraphDestroy(graph)
         weakref.finalize(self, driver.cuGraphExecDestroy, self.executable).atexit = False
+        self.input_addresses, self._output_addresses = arrays.addresses(self.inputs), arrays.addresses(self.outputs)
+        self.output_layouts = None if self._output_addresses is None else list(map(arrays.layout, self.outputs))
+        if self.input_addresses is not None:
+            self._copy_in = Copier([arrays.layout(array).nbytes for array in self.inputs], arrays.gpu_id).copy
+        if self.output_layouts is not None:
+            self._copy_out = Copier([layout.nbytes for layout in self.output_layouts], arrays.gpu_id).copy
 
-    def replay(self, inputs: list[Any]) -> list[Any]:
-        """The results belong to the caller."""
-        self.arrays.copy(self.inputs, inputs)
-        checked(driver.cuGraphLaunch(self.executable, self.arrays.stream()))
-        return self.arrays.clones(self.outputs)
+    def launch(self, inputs: list[Any], stream: int) -> None:
+        sources = self.arrays.addresses(inputs)
+        if sources is None or self.input_addresses is None:
+            self.arrays.copy(self.inputs, inputs)
+        else:
+            self._copy_in(self.input_addresses, sources, stream)
+        checked(driver.cuGraphLaunch(self.executable, stream))
+
+    def results(self, stream: int) -> list[Any]:
+        """Those of the last launch, which belong to the caller."""
+        arrays = self.arrays
+        if self._output_addresses is None or self.output_layouts is None:
+            return arrays.clones(self.outputs)
+        results = [arrays.empty(layout.shape, layout.dtype) for layout in self.output_layouts]
+        self._copy_out(list(map(arrays.pointer, results)), self._output_addresses, stream)
+        return results

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import json
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,6 +10,7 @@ from typing import Any
 
 import msgspec
 
+from kilnrt.core import cuda
 from kilnrt.core import sizes as size_math
 from kilnrt.core.files import atomic_write
 from kilnrt.core.signature import Sizes
@@ -37,6 +39,7 @@ class EngineLayout:
     dla_core: int | None = None
     outline: tuple[Op, ...] = ()
     branches: bool = False
+    packing: dict[str, Any] | None = None
 
 
 @dataclass
@@ -48,11 +51,22 @@ class _Context:
     scratch_bytes: int = 0
 
 
+def load_engine(library: Library, plan: Any, dla_core: int | None) -> tuple[Any, Any]:
+    """The runtime, which must outlive the engine, and the engine."""
+    runtime = library.trt.Runtime(library.logger)
+    if dla_core is not None:
+        runtime.DLA_core = dla_core
+    if (engine := runtime.deserialize_cuda_engine(plan)) is None:
+        raise library.failure("could not load the engine")
+    return runtime, engine
+
+
 class EngineStep:
     """Scratch memory is taken for each run, so the engines of a program share one area.
 
     Changing a context's shapes invalidates the graphs captured from it, so each graph has its own context.
-    `weights` are inputs of the engine that never change, by name.
+    `weights` are inputs of the engine by name. `loaded` is what `load_engine` gave for `plan`, if that is at hand.
+    A refit sets `plan` to `None`.
     """
 
     def __init__(
@@ -64,15 +78,11 @@ class EngineStep:
         kernel_cache: str | None = None,
         kernels: bytes = b"",
         weights: dict[str, Any] | None = None,
+        loaded: tuple[Any, Any] | None = None,
     ) -> None:
         self.weights = weights or {}
         self.library, self.plan, self.layout, self.arrays = library, plan, layout, arrays
-        self._runtime = library.trt.Runtime(library.logger)
-        if layout.dla_core is not None:
-            self._runtime.DLA_core = layout.dla_core
-        self.engine = self._runtime.deserialize_cuda_engine(plan)
-        if self.engine is None:
-            raise library.failure("could not load the engine")
+        self._runtime, self.engine = loaded or load_engine(library, plan, layout.dla_core)
         self._kernels: Any = None
         if library.is_rtx:  # It compiles kernels for this GPU whenever a context is made.
             self._kernels = self.engine.create_runtime_config().create_runtime_cache()
@@ -85,13 +95,28 @@ class EngineStep:
             with atomic_write(kernel_cache) as file:
                 file.write(self._kernels.serialize())
 
+    @classmethod
+    def restored(
+        cls, library: Library, settings: Any, buffers: dict[str, Any], arrays: Arrays, kernel_cache: str | None = None
+    ) -> EngineStep:
+        """From what `saved` gave."""
+        weights = {name: arrays.from_bytes(data) for name, data in buffers.items() if name not in ("engine", "kernels")}
+        layout = msgspec.convert(settings, EngineLayout)
+        return cls(library, buffers["engine"], layout, arrays, kernel_cache, buffers.get("kernels", b""), weights)
+
     def reserve(self, sizes: Sizes) -> None:
         if sizes not in self._reserved:
-            self._reserved[sizes] = self._new_context(specialised=True) if sizes else self._shared  # type: ignore[assignment]
+            with cuda.setting_up:
+                self._reserved[sizes] = self._new_context(specialised=True) if sizes else self._for_any_sizes()
+
+    def twin(self) -> EngineStep:
+        twin = copy.copy(self)
+        twin.plan, twin._reserved, twin._shared = None, {}, None
+        return twin
 
     def run(self, inputs: list[Any], sizes: Sizes) -> list[Any]:
         arrays, layout = self.arrays, self.layout
-        context: Any = self._reserved.get(sizes) or self._shared
+        context = self._reserved.get(sizes) or self._for_any_sizes()
         if context.sizes != sizes:
             self._resize(context, sizes)
         handle = context.handle
@@ -114,9 +139,24 @@ class EngineStep:
         return [{"Name": layer} if isinstance(layer, str) else layer for layer in layers]
 
     def saved(self) -> tuple[dict[str, Any], dict[str, Any]]:
-        kernels = {} if self._kernels is None else {"kernels": memoryview(self._kernels.serialize())}
+        with cuda.setting_up:  # Another thread's capture may add kernels.
+            kernels = {} if self._kernels is None else {"kernels": memoryview(self._kernels.serialize())}
         weights = {name: self.arrays.to_bytes(array) for name, array in self.weights.items()}
-        return msgspec.to_builtins(self.layout), {"engine": memoryview(self.plan), **kernels, **weights}
+        return msgspec.to_builtins(self.layout), {"engine": memoryview(self.serialized()), **kernels, **weights}
+
+    def serialized(self) -> Any:
+        if self.plan is not None:
+            return self.plan
+        config = self.engine.create_serialization_config()
+        if flag := getattr(self.library.trt.SerializationFlag, "INCLUDE_REFIT", None):
+            config.set_flag(flag)
+        return self.engine.serialize_with_config(config)
+
+    def _for_any_sizes(self) -> _Context:
+        if self._shared is None:
+            with cuda.setting_up:
+                self._shared = self._new_context(specialised=False)
+        return self._shared
 
     def _new_context(self, specialised: bool) -> _Context:
         trt, config = self.library.trt, None

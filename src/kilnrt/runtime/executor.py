@@ -1,95 +1,181 @@
-"""Runs a program for callers on any thread and stream."""
+"""Runs a program for callers on any thread and stream, through a bounded pool of contexts."""
 
 from __future__ import annotations
 
 import itertools
 import threading
-import weakref
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from cuda.bindings import driver
 
 from kilnrt.core.cuda import checked, ensure_context
+from kilnrt.core.errors import InputError
 from kilnrt.core.signature import Sizes
 from kilnrt.runtime.arrays import Arrays
-from kilnrt.runtime.program import Instruction, Program, Runnable
+from kilnrt.runtime.context import Context, Deliver
+from kilnrt.runtime.program import Program
 from kilnrt.runtime.replayer import Replayer
 
 
+class _Thread(threading.local):
+    """`get_ident` can give a new thread the number of one that has ended."""
+
+    def __init__(self) -> None:
+        self.identity = object()
+
+
+_thread = _Thread()
+
+
 class Executor:
-    """Calls share buffers, so they take turns: on the host by a lock, and on the GPU by an event."""
+    """The pool grows, up to `max_contexts`, when a call would otherwise wait for one on another stream."""
 
     def __init__(self, program: Program, arrays: Arrays, graph_limit: int) -> None:
-        self.program, self.arrays = program, arrays
-        self.replayers: list[Replayer] = []
+        self.program, self.arrays, self.graph_limit = program, arrays, graph_limit
+        self.max_contexts = 1
+        self.policy = "repeated"
+        self.captured_by_caller = False
+        self.contexts: list[Context] = []
         self._lock = threading.RLock()
-        self._last_caller: tuple[int, int] | None = None
-        self._finished: Any = None
-        self._runner = self._with_graphs(graph_limit) if arrays.gpu_id is not None and graph_limit else None
+        self._pause: ExitStack | None = None
+        self._turns = itertools.count()
+        self._grow()
 
-    def run(self, inputs: list[Any], sizes: Sizes) -> list[Any]:
-        """The results belong to the caller. The program's device must be the current one."""
-        with self._lock:
-            if self.arrays.gpu_id is None:
-                return self.arrays.clones(self.program.run(inputs, sizes))
-            stream = self.arrays.stream()
-            if (caller := (stream, threading.get_ident())) != self._last_caller:
-                ensure_context(self.arrays.gpu_id)
-                self._follow_last_call(stream)
-                self._last_caller = caller
-            if self._runner is None:
-                results = self.arrays.clones(self.program.run(inputs, sizes))
-            else:
-                results = self._runner.run(inputs, sizes)
-            driver.cuEventRecord(self._finished, stream)
-            return results
+    @property
+    def replayers(self) -> list[Replayer]:
+        return [replayer for context in self.contexts for replayer in context.replayers]
 
-    def run_in_callers_capture(self, inputs: list[Any], sizes: Sizes) -> list[Any]:
-        """A graph cannot be launched while the caller captures one, so the steps go into theirs."""
-        with self._lock:
-            return self.arrays.clones(self.program.run(inputs, sizes))
+    def run(self, inputs: list[Any], sizes: Sizes, deliver: Deliver | None = None) -> list[Any]:
+        """The results belong to the caller. Calls that share a context do not overlap, `deliver` included."""
+        arrays = self.arrays
+        if not arrays.is_current():
+            with arrays.made_current():
+                return self.run(inputs, sizes, deliver)
+        stream = None if arrays.gpu_id is None else arrays.stream()
+        if stream and driver.cuStreamIsCapturing(stream)[1]:
+            return self._run_in_callers_capture(inputs, sizes, deliver)
+        caller = stream, _thread.identity
+        return self._context_for(caller).run(caller, inputs, sizes, deliver)
+
+    def run_on_host(self, inputs: list[Any], sizes: Sizes, deliver: Deliver) -> list[Any]:
+        """NumPy arrays go in and reach `deliver`. Such calls overlap whatever their threads' streams are."""
+        if not self.arrays.is_current():
+            with self.arrays.made_current():
+                return self.run_on_host(inputs, sizes, deliver)
+        caller = None, _thread.identity
+        return self._context_for(caller).run_on_host(caller, inputs, sizes, deliver)
+
+    def upload(self, inputs: list[Any]) -> list[Any]:
+        """NumPy arrays as arrays on the GPU, in the order of the current stream."""
+        if not self.arrays.is_current():
+            with self.arrays.made_current():
+                return self.upload(inputs)
+        stream = self.arrays.stream()
+        if stream and driver.cuStreamIsCapturing(stream)[1]:
+            raise InputError("A CUDA graph that is being captured cannot read inputs on the host. Move them first.")
+        caller = stream, _thread.identity
+        return self._context_for(caller).upload(caller, inputs)
+
+    def warm_up(self, inputs: list[Any], sizes: Sizes, afterwards: str = "never") -> None:
+        """Capture these sizes. If no call may capture afterwards, the pool first grows to its limit."""
+        on_gpu = self.arrays.gpu_id is not None
+        with self._lock, self.arrays.made_current():
+            while on_gpu and afterwards == "never" and len(self.contexts) < self.max_contexts:
+                self._grow()
+            caller = self.arrays.stream() if on_gpu else None, _thread.identity
+            for policy in ("never", "always"):
+                with self.capturing(policy, afterwards):
+                    for context in self.contexts:
+                        context.run(caller, inputs, sizes, None)
 
     @contextmanager
-    def capturing(self, policy: str, afterwards: str | None = None) -> Iterator[None]:
-        """Change which sizes get a CUDA graph, for the length of the block."""
-        with self._lock:
-            before = [replayer.policy for replayer in self.replayers]
-            for replayer in self.replayers:
-                replayer.policy = policy
+    def paused(self) -> Iterator[None]:
+        """No other thread's call runs during the block, on the host or on the GPU. This thread's may.
+
+        At its end, it waits for what the block put on the current stream.
+        """
+        with self._lock, ExitStack() as locks:
+            if self.arrays.gpu_id is not None:
+                ensure_context(self.arrays.gpu_id)
+            for context in self.contexts:
+                locks.enter_context(context.lock)
+            for context in self.contexts:
+                context.wait()
+            outer, self._pause = self._pause, self._pause or locks
             try:
                 yield
             finally:
-                for replayer, earlier in zip(self.replayers, before, strict=True):
-                    replayer.policy = afterwards or earlier
+                self._pause = outer
+            if self.arrays.gpu_id is not None:
+                with self.arrays.made_current():
+                    checked(driver.cuStreamSynchronize(self.arrays.stream()))
 
-    def _follow_last_call(self, stream: int) -> None:
-        if self._finished is None:
-            self._finished = checked(driver.cuEventCreate(driver.CUevent_flags.CU_EVENT_DISABLE_TIMING))
-            weakref.finalize(self, _retire, self._finished, self._runner, self.program).atexit = False
-        else:
-            checked(driver.cuStreamWaitEvent(stream, self._finished, 0))
+    @contextmanager
+    def capturing(self, policy: str, afterwards: str | None = None) -> Iterator[None]:
+        """Change which sizes get a CUDA graph, for the length of the block. Other threads' calls wait."""
+        with self.paused():
+            before = self.policy
+            self._set_policy(policy)
+            try:
+                yield
+            finally:
+                self._set_policy(afterwards or before)
 
-    def _with_graphs(self, limit: int) -> Runnable:
-        """Each run of capturable steps becomes one graph, whatever back ends they come from."""
-        program = self.program
-        if all(instruction.capturable for instruction in program.instructions):
-            self.replayers.append(Replayer(program, self.arrays, limit))
-            return self.replayers[0]
-        instructions: list[Instruction] = []
-        start = 0
-        for capturable, run in itertools.groupby(program.instructions, lambda instruction: instruction.capturable):
-            part = program.part(start, start := start + len(list(run)))
-            self.replayers.append(Replayer(part, self.arrays, limit if capturable else 0))
-            instructions.append(Instruction("", self.replayers[-1], part.inputs, part.outputs, capturable))
-        passed_through = [slot for slot in dict.fromkeys(program.outputs) if slot in program.inputs]
-        copier = Replayer(Program(passed_through, [], passed_through), self.arrays, 0)
-        instructions.append(Instruction("", copier, tuple(passed_through), tuple(passed_through), False))
-        return Program(program.inputs, instructions, program.outputs)
+    def reset(self, program: Program | None = None) -> None:
+        """Drop every CUDA graph, and go on with `program` if one is given."""
+        with self.paused():
+            self.program = program or self.program
+            for number, context in enumerate(self.contexts):
+                context.load(self.program.twin() if number else self.program)
+            self._set_policy(self.policy)
 
+    def _context_for(self, caller: tuple[int | None, object]) -> Context:
+        for context in self.contexts:
+            if context.caller == caller:
+                return context
+        if self.arrays.gpu_id is not None:
+            ensure_context(self.arrays.gpu_id)
+        for context in self.contexts:
+            if caller[0] is not None and context.caller[0] == caller[0]:  # The stream orders them anyway.
+                return context
+        if self.max_contexts == 1:
+            return self.contexts[0]
+        for context in self.contexts:
+            if context.is_idle():
+                context.busy = True
+                return context
+        with self._lock:
+            if len(self.contexts) < self.max_contexts and self.policy != "never":
+                return self._grow(busy=True)
+        return self.contexts[next(self._turns) % len(self.contexts)]
 
-def _retire(finished: Any, *resources: Any) -> None:
-    """Holds the engines and buffers until the GPU has finished the last call."""
-    driver.cuEventSynchronize(finished)
-    driver.cuEventDestroy(finished)
+    def _grow(self, busy: bool = False) -> Context:
+        with self.arrays.made_current():
+            if self.arrays.gpu_id is not None:
+                ensure_context(self.arrays.gpu_id)
+            program, arrays = (
+                (self.program.twin(), self.arrays.twin()) if self.contexts else (self.program, self.arrays)
+            )
+            context = Context(program, arrays, self.graph_limit)
+        context.busy = busy
+        if self._pause is not None:
+            self._pause.enter_context(context.lock)
+        for replayer in context.replayers:
+            replayer.policy = self.policy
+        self.contexts.append(context)
+        return context
+
+    def _set_policy(self, policy: str) -> None:
+        self.policy = policy
+        for replayer in self.replayers:
+            replayer.policy = policy
+
+    def _run_in_callers_capture(self, inputs: list[Any], sizes: Sizes, deliver: Deliver | None) -> list[Any]:
+        """A graph cannot be launched while the caller captures one, so the steps go into theirs."""
+        context = next((context for context in self.contexts if sizes in context.graphs), self.contexts[0])
+        with context.lock:
+            self.captured_by_caller = True
+            results = self.arrays.clones(context.program.run(inputs, sizes))
+            return deliver(results) if deliver else results

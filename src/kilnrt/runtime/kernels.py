@@ -12,6 +12,7 @@ import msgspec
 import numpy as np
 from cuda.bindings import driver
 
+from kilnrt.core import cuda
 from kilnrt.core import sizes as size_math
 from kilnrt.core.cuda import checked
 from kilnrt.core.signature import Sizes
@@ -35,7 +36,8 @@ class Binary:
 
     @cached_property
     def function(self) -> Any:
-        module = checked(driver.cuModuleLoadData(self.cubin))
+        with cuda.setting_up:
+            module = checked(driver.cuModuleLoadData(self.cubin))
         weakref.finalize(self, driver.cuModuleUnload, module).atexit = False
         function = checked(driver.cuModuleGetFunction(module, b"kernel"))
         limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
@@ -72,7 +74,8 @@ class Launch:
 class KernelLayout:
     """Buffers are numbered through the inputs, the outputs, the constants and then the temporaries.
 
-    `constants` gives each one's offset in one array, and `temporaries` each one's bytes.
+    `constants` gives each one's offset in one array, and `temporaries` each one's bytes. The first constant
+    holds the counters of split products, which are zero between kernels. `packing` is for refitting.
     With `overlap`, a kernel may start before the one before it ends.
     """
 
@@ -83,11 +86,13 @@ class KernelLayout:
     launches: tuple[Launch, ...]
     overlap: bool
     outline: tuple[Op, ...] = ()
+    packing: dict[str, Any] | None = None
 
 
 class KernelStep:
     def __init__(self, layout: KernelLayout, binaries: list[Binary], constants: Any, arrays: Arrays) -> None:
         self.layout, self.binaries, self.constants, self.arrays = layout, binaries, constants, arrays
+        self.counters = constants
         self._plans: dict[Sizes, _Plan] = {}
 
     def run(self, inputs: list[Any], sizes: Sizes, announce: Callable[[int], None] | None = None) -> list[Any]:
@@ -109,6 +114,12 @@ class KernelStep:
     def reserve(self, sizes: Sizes) -> None:
         pass
 
+    def twin(self) -> KernelStep:
+        twin = KernelStep(self.layout, self.binaries, self.constants, self.arrays)
+        ends = (*self.layout.constants[1:], self.arrays.layout(self.constants).nbytes)
+        twin.counters = self.arrays.from_bytes(bytearray(ends[0]))
+        return twin
+
     def saved(self) -> tuple[dict[str, Any], dict[str, Any]]:
         settings = {
             "layout": msgspec.to_builtins(self.layout),
@@ -118,8 +129,8 @@ class KernelStep:
         return settings, buffers | {"constants": self.arrays.to_bytes(self.constants)}
 
     @classmethod
-    def restore(cls, settings: dict[str, Any], buffers: dict[str, bytes], arrays: Arrays) -> KernelStep:
-        binaries = [Binary(buffers[f"cubin{number}"], *rest) for number, rest in enumerate(settings["binaries"])]
+    def restore(cls, settings: dict[str, Any], buffers: dict[str, Any], arrays: Arrays) -> KernelStep:
+        binaries = [Binary(bytes(buffers[f"cubin{n}"]), *rest) for n, rest in enumerate(settings["binaries"])]
         constants = arrays.from_bytes(buffers["constants"])
         return cls(msgspec.convert(settings["layout"], KernelLayout), binaries, constants, arrays)
 
@@ -142,6 +153,7 @@ class _Plan:
         offsets, self.arena_bytes = place(evaluated(layout.temporaries), uses)
         first_constant = step.arrays.pointer(step.constants)
         self.offsets, self.constants = (np.array(offsets, np.int64), np.array(layout.constants) + first_constant)
+        self.constants[0] = step.arrays.pointer(step.counters)
 
         attribute = driver.CUlaunchAttribute()
         attribute.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
@@ -192,7 +204,7 @@ def _tensor_map(pointer: int, shape: Any, strides: Any, box: Any) -> Any:
     types, wide, narrow = driver.CUtensorMapDataType, driver.cuuint64_t, driver.cuuint32_t
     return checked(
         driver.cuTensorMapEncodeTiled(
-            types[f"CU_TENSOR_MAP_DATA_TYPE_UINT{8 * element_bytes}"],
+            getattr(types, f"CU_TENSOR_MAP_DATA_TYPE_UINT{8 * element_bytes}"),
             narrow(len(shape)),
             pointer,
             [wide(size) for size in shape[::-1]],

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
 from kilnrt.core.signature import Sizes
@@ -17,6 +17,9 @@ class Runnable(Protocol):
 class Step(Runnable, Protocol):
     def reserve(self, sizes: Sizes) -> None:
         """A CUDA graph is about to capture these sizes: from now on, other sizes must not disturb them."""
+
+    def twin(self) -> Step:
+        """A step that shares this one's weights and can run at the same time."""
 
     def saved(self) -> tuple[dict[str, Any], dict[str, Any]]:
         """Plain settings, and buffers by name, from which its back end restores the step."""
@@ -47,6 +50,10 @@ class Program:
             for slot in dead:
                 del slots[slot]
         return [slots[slot] for slot in self.outputs]
+
+    def twin(self) -> Program:
+        twins = {id(instruction.step): instruction.step.twin() for instruction in self.instructions}
+        return Program(self.inputs, [replace(i, step=twins[id(i.step)]) for i in self.instructions], self.outputs)
 
     def part(self, start: int, stop: int) -> Program:
         """The instructions from `start` to `stop`, as a program of their own."""

@@ -32,7 +32,10 @@ class Replayer:
     def run(self, inputs: list[Any], sizes: Sizes) -> list[Any]:
         """The results belong to the caller."""
         graph = self.graphs.get(sizes) or self._capture(inputs, sizes)
-        return graph.replay(inputs) if graph else self.arrays.clones(self.program.run(inputs, sizes))
+        if graph is None:
+            return self.arrays.clones(self.program.run(inputs, sizes))
+        graph.launch(inputs, stream := self.arrays.stream())
+        return graph.results(stream)
 
     def _capture(self, inputs: list[Any], sizes: Sizes) -> CudaGraph | None:
         if self.policy == "never" or len(self.graphs) >= self.limit:
