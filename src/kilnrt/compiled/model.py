@@ -18,6 +18,7 @@ from kilnrt.planner.synthetic import generate
 from kilnrt.profiler.compiled import profile_program
 from kilnrt.profiler.deployed import Deployed
 from kilnrt.reports.profile import Profile
+from kilnrt.reports.refit import RefitReport
 from kilnrt.runtime.executor import Executor
 from kilnrt.runtime.model import Model
 
@@ -50,11 +51,22 @@ class CompiledModel(Model):
         with self._updating, self.paused() if self.state else nullcontext(), on_device(self.device):
             save(path, self._contents, self._executor.program, self.device)
 
+    def refit(self, weights: Any, **settings: Any) -> RefitReport:
+        """Take new weights: some or all of a state dict, a safetensors file, or a model of the same structure."""
+        from kilnrt.compiled.refitting import refit  # It plans, and planning makes a CompiledModel.
+
+        with self._updating, on_device(self.device):
+            return refit(self, weights, **settings)
+
     def replace(self, contents: Contents, executor: Executor) -> None:
         """Take what a refit made."""
         if executor is not self._executor:
             self._switch_to(executor)
         self._contents, self.report = contents, contents.report
+
+    def as_module(self) -> torch.nn.Module:
+        """For a place where torch takes only a module, such as a child of one. It has no parameters."""
+        return _Module(self).eval()
 
     def _synthetic(self, sizes: Sizes) -> list[torch.Tensor]:
         drawn = generate(self.signature, self._contents.checks.fills, sizes, 0)
@@ -65,6 +77,15 @@ class CompiledModel(Model):
         if leaves and all(isinstance(leaf, getattr(paddle, "Tensor", ())) for leaf in leaves):
             return [paddle.from_dlpack(item) if isinstance(item, torch.Tensor) else item for item in results]
         return results
+
+
+class _Module(torch.nn.Module):
+    def __init__(self, compiled: CompiledModel) -> None:
+        super().__init__()
+        self.compiled = compiled
+
+    def forward(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self.compiled(*args, **kwargs)
 
 
 def on_device(device: Device) -> AbstractContextManager[Any]:

@@ -47,7 +47,7 @@ class Device:
 
     def __init__(
         self,
-        spec: str | Device | torch.device | None = None,
+        spec: str | int | Device | torch.device | None = None,
         *,
         gpu_id: int | None = None,
         dla_core: int | None = None,
@@ -113,6 +113,7 @@ class Device:
 
 def _parse(text: str) -> tuple[int | None, int | None]:
     """The GPU id and the DLA core that a name stands for."""
+    text = f"gpu:{text}" if text.isdecimal() else text  # As torch and trtexec take a number.
     match = re.fullmatch(r"\s*(cpu|gpu|cuda|dla)\s*(?::\s*(\d+)\s*)?", text.lower())
     if not match:
         raise KilnError(f'{text!r} is not a device. Use "gpu:0", "cuda:0", "dla:0" or "cpu".')

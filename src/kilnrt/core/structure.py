@@ -64,7 +64,7 @@ class Structure:
                 child.collect(items[key], f"{path}.{key}", leaves)
 
     def places(self, given: Any, path: str) -> list[Any]:
-        """What `given` has in the place of each leaf. Any part may be `None` or left out, and Python values are ignored."""
+        """What `given` has in the place of each leaf. Any part may be `None` or left out."""
         if self.kind in ("leaf", "value", "symbol"):
             return [given] * (self.kind == "leaf")
         items = {} if given is None else _items(given)

@@ -19,7 +19,7 @@ from kilnrt.core.cuda import checked
 _ROWS, _THREADS, _PIECE_BYTES = 32, 256, 16
 _LARGE_BYTES = 1 << 20  # From here on the driver's own copy is used, which leaves the multiprocessors free.
 
-# The table holds the targets, then the sources, then the lengths. A block's y is its row, and a thread copies one piece.
+# The table holds the targets, the sources and the lengths. A block's y is its row, and a thread copies one piece.
 _PTX = f"""
 .version 6.0
 .target sm_60

@@ -9,13 +9,14 @@ import threading
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from numbers import Integral
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
 
 from kilnrt.core.device import Device
 from kilnrt.core.dtypes import numpy_dtype
-from kilnrt.core.errors import InputError
+from kilnrt.core.errors import InputError, KilnError
 from kilnrt.core.signature import Signature, Sizes
 from kilnrt.runtime import targets
 from kilnrt.runtime.executor import Executor
@@ -107,7 +108,7 @@ class Model:
         return list(map(self.signature.named, sorted(self._captured())))
 
     def warmup(self, *sizes: Mapping[str, int]) -> None:
-        """Capture CUDA graphs now, in every context, for each mapping from dims' names to sizes. No call captures later.
+        """Capture CUDA graphs in every context, for each mapping from dims' names to sizes. No call captures later.
 
         With no argument it takes every size if they all fit the limit, else the smallest, usual and largest.
         """
@@ -124,6 +125,9 @@ class Model:
     def __repr__(self) -> str:
         inputs = ", ".join(f"{s.name}: {s.dtype}{self.signature.shape_text(s)}" for s in self.signature.inputs)
         return f"<{type(self).__name__} ({inputs}) on {self.device}, plan {self.report.plan}>"
+
+    def __reduce__(self) -> NoReturn:
+        raise KilnError("A compiled model cannot be pickled or copied. Use save() and kilnrt.load().")
 
     def _synthetic(self, sizes: Sizes) -> list[Any]:
         """The inputs and then the state, each where the program expects it."""
@@ -149,7 +153,8 @@ class Model:
         given = [arrays.adopt(leaf, spec.name) for leaf, spec in zip(leaves, signature.inputs, strict=True)]
         given += self.state.values()
         layouts = list(map(arrays.layout, given))
-        sizes = signature.resolve(((layout.shape, layout.dtype) for layout in layouts), given)
+        held = [spec.holds is not None and on_host(array, arrays) for array, spec in zip(given, specs, strict=True)]
+        sizes = signature.resolve(((layout.shape, layout.dtype) for layout in layouts), held)
         originals = [*leaves, *self.state.values()]
         written = [Target.of(specs[position].name, originals[position], arrays) for position in signature.writes]
         if written:  # The graph reads each input as it was before the call, so a write must not show through another.
@@ -182,14 +187,10 @@ class Model:
                 ]
             elif is_plain and all(map(arrays.as_is, leaves)) and all(map(operator.is_, moved, given)):
                 _remember(self._known_calls, key, sizes)
-        if as_numpy:
-            return results
-        if out is None:
-            return self._returned(results, leaves)
-        fresh = iter(
-            self._returned([value for value, own in zip(results, out, strict=True) if value is not own], leaves)
-        )
-        return [value if value is own else next(fresh) for value, own in zip(results, out, strict=True)]
+        if as_numpy or out is None:
+            return results if as_numpy else self._returned(results, leaves)
+        pairs = zip(results, self._returned(results, leaves), out, strict=True)
+        return [own if value is own else returned for value, returned, own in pairs]
 
     def _deliver(self, out: Sequence[Any] | None, written: list[Target], values: list[Any]) -> list[Any]:
         chosen = self._write(out, written, values)
@@ -228,11 +229,14 @@ class Model:
 
     def _sizes_from(self, named: Mapping[str, int]) -> Sizes:
         dims = {dim.name: dim for dim in self.signature.dims}
+        if not isinstance(named, Mapping) or not all(isinstance(size, Integral) for size in named.values()):
+            usual = self.signature.named(self.signature.corner("opt"))
+            raise InputError(f"warmup takes mappings from dims' names to sizes, such as {usual}, not {named!r:.80}.")
         for name, size in named.items():
             if name not in dims or not dims[name].min <= size <= dims[name].max:
                 ranges = ", ".join(f"{d.name}={d.min}..{d.max}" for d in dims.values()) or "none"
                 raise InputError(f"Cannot warm up {name}={size}. The model's dims are: {ranges}.")
-        return self.signature.checked(tuple(named.get(name, dim.opt) for name, dim in dims.items()))
+        return self.signature.checked(tuple(int(named.get(name, dim.opt)) for name, dim in dims.items()))
 
 
 def _numpy_key(leaves: list[Any]) -> Any:

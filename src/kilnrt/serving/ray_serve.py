@@ -11,6 +11,7 @@ import msgspec
 
 from kilnrt.core.errors import InputError, KilnError
 from kilnrt.core.extras import needs
+from kilnrt.core.spellings import user_path
 from kilnrt.serving.predictor import Columns, Predictor
 
 _MAX_REQUESTS = 32
@@ -49,7 +50,7 @@ def deployment(path: str | os.PathLike[str], *, device: Any = None, **options: A
             return Response(msgspec.json.encode(body), status, media_type="application/json")
 
     settings = {"name": "kilnrt", "max_ongoing_requests": 2 * _MAX_REQUESTS} | options
-    return serve.deployment(**settings)(Model).bind(os.path.abspath(os.path.expanduser(path)), device)
+    return serve.deployment(**settings)(Model).bind(os.path.abspath(user_path(path)), device)
 
 
 def _parsed(body: bytes) -> Any:

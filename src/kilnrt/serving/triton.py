@@ -17,6 +17,7 @@ import torch
 
 from kilnrt.core.errors import FileError, KilnError
 from kilnrt.core.files import atomic_write
+from kilnrt.core.spellings import user_path
 from kilnrt.ir.nodes import dtype_name
 from kilnrt.serving.predictor import Predictor
 
@@ -45,13 +46,13 @@ def export_triton(path: str | os.PathLike[str], repository: str | os.PathLike[st
 
     `name` defaults to the file's. An existing `config.pbtxt` keeps its edits.
     """
-    source = Path(path).expanduser()
+    source = user_path(path)
     name = source.stem if name is None else name
     if not name or name.startswith(".") or "/" in name or not name.isprintable():
         raise KilnError(f"{name!r} cannot name a model's folder. Give another with name=.")
     interface = "".join(f"{line}\n" for line in _interface(Predictor(source)))
     mark = f"# kilnrt interface {hashlib.sha256(interface.encode()).hexdigest()[:16]}"
-    folder = Path(repository).expanduser() / name
+    folder = user_path(repository) / name
     config = folder / "config.pbtxt"
     try:
         if not config.exists():
