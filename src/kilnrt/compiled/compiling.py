@@ -6,7 +6,6 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,26 +13,26 @@ import torch
 
 from kilnrt.backends.base import Target
 from kilnrt.backends.tensorrt.builder import require_dla_core
+from kilnrt.compiled.caching import Planning
 from kilnrt.compiled.model import CompiledModel, on_device
 from kilnrt.compiled.saving import Contents
-from kilnrt.core.calibration import FORMATS
+from kilnrt.core.calibration import CALIBRATED
 from kilnrt.core.device import Device
 from kilnrt.core.errors import CaptureError, KilnError
 from kilnrt.core.events import Events
 from kilnrt.core.options import PRECISIONS, Options
-from kilnrt.core.spool import release
+from kilnrt.core.store import Store
 from kilnrt.frontends import source as sources
 from kilnrt.frontends.batches import inputs_from
 from kilnrt.frontends.capture import capture
 from kilnrt.frontends.imported.catalog import catalog_of
+from kilnrt.frontends.imported.graph import Model
 from kilnrt.ir.graph import Graph
 from kilnrt.ir.nodes import dtype_name
-from kilnrt.ir.serialize import encode_graph
 from kilnrt.passes import optimize
 from kilnrt.passes.selection import Selector
 from kilnrt.planner.checks import Checks
-from kilnrt.planner.choose import Planner
-from kilnrt.planner.measured import measured_dims
+from kilnrt.planner.choose import Chosen
 from kilnrt.planner.parsed import opaque_graph
 from kilnrt.planner.plan import build_plan, split
 from kilnrt.planner.reference import Reference
@@ -58,6 +57,10 @@ class Prepared:
     onnx_file: Path | None = None
     failure: CaptureError | None = None
     quantizer: Quantizer | None = None
+
+    @property
+    def parsed(self) -> Model | None:
+        return self.source.imported if self.onnx_file else None
 
     def require_graph(self) -> Graph:
         if self.failure:
@@ -97,7 +100,7 @@ def prepare(
         try:
             graph, failure = capture(source), None
         except CaptureError as error:
-            if onnx_file is None or options.precision in FORMATS:
+            if onnx_file is None or options.precision in CALIBRATED:
                 raise
             graph, failure = opaque_graph(source.declared_signature()), error
     if failure and source.imported:
@@ -158,7 +161,9 @@ def compile_prepared(prepared: Prepared, options: Options, events: Events, start
         state = dict(zip((spec.name for spec in checks.signature.state), prepared.source.state.values(), strict=True))
         with on_device(device):
             settings = device, options, events, prepared.report, started
-            return plan_model(prepared.graph, checks, state, *settings, prepared.onnx_file, prepared.quantizer)
+            return plan_model(
+                prepared.graph, checks, state, *settings, prepared.parsed, prepared.quantizer, cached=True
+            )
 
 
 @contextmanager
@@ -181,19 +186,19 @@ def plan_model(
     events: Events,
     report: Report,
     started: float,
-    onnx_file: Path | None = None,
+    parsed: Model | None = None,
     quantizer: Quantizer | None = None,
+    cached: bool = False,
 ) -> CompiledModel:
     report.reference = checks.reference
-    plan = Planner(graph, checks, device, options, events, report, onnx_file).choose(started)
-    if quantizer:
-        with plan.executor.capturing("never"):
-            quantizer.confirm(plan.executor.run, report)
-    read_again = [region for region in plan.partition.regions if region.backend != "tensorrt" or measured_dims(region)]
-    graph.weights.include(node for region in read_again for node in region.body)
-    release(graph.weights.memory)
+    planning = Planning(device, options, events, started, Store.of(cached and options.cache), parsed)
+    if quantizer and quantizer.is_active:  # It may plan several graphs, and keeps one.
+        graph, checks, plan = quantizer.choose(graph, checks, report, started)
+        chosen = Chosen.of(graph, plan)
+    else:
+        chosen = planning.choose(graph, checks, report)
     report.seconds = events.stage_seconds | {"total": time.perf_counter() - started}
     contents = Contents(
-        graph.signature, options, report, partial(encode_graph, graph), graph.weights.values, state, checks.storable()
+        graph.signature, options, report, chosen.graph, chosen.weights, state, checks.storable(), graph.weights.memory
     )
-    return CompiledModel(contents, plan.executor, device)
+    return CompiledModel(contents, chosen.executor, device)

@@ -19,9 +19,11 @@ from kilnrt.core.errors import BuildError, VerificationError, summary
 from kilnrt.core.events import Events, PlanChosen, PlanDropped, PlanRepaired
 from kilnrt.core.inputs import Dim
 from kilnrt.core.options import Options
+from kilnrt.core.spool import release
 from kilnrt.ir.graph import Graph
 from kilnrt.ir.nodes import aten
 from kilnrt.ir.origins import where
+from kilnrt.ir.serialize import encode_graph
 from kilnrt.ir.tensors import placed
 from kilnrt.planner import mixing, remedies
 from kilnrt.planner.checks import Checks, Mismatch
@@ -75,6 +77,13 @@ class Chosen:
     executor: Executor
     graph: Callable[[], dict[str, Any]]
     weights: dict[str, torch.Tensor]
+
+    @classmethod
+    def of(cls, graph: Graph, plan: Plan) -> Chosen:
+        read_again = [r for r in plan.partition.regions if r.backend != "tensorrt" or measured_dims(r)]
+        graph.weights.include(node for region in read_again for node in region.body)
+        release(graph.weights.memory)
+        return cls(plan.executor, partial(encode_graph, graph), graph.weights.values)
 
 
 @dataclass(eq=False)
