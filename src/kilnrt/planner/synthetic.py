@@ -1,41 +1,23 @@
-"""Seeded inputs that exercise a model: valid ids, ragged masks, numbers of the usual size.
-
-A file stores the recipe and not the data, so `generate` must give the same values in every release.
-NumPy's `RandomState` promises that.
-"""
+"""Seeded inputs that exercise a model: valid ids, ragged masks, numbers of the usual size."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any
 
-import numpy as np
 import torch
 from torch.fx import Node
 
 from kilnrt.core.signature import Signature, Sizes
-from kilnrt.core.sizes import Expr, evaluate
+from kilnrt.core.sizes import Expr
+from kilnrt.core.synthetic import Fill, draw
 from kilnrt.ir.graph import Graph
 from kilnrt.ir.nodes import aten, is_op, value
 
 _MOVES = (aten.reshape.default, aten.permute.default, aten.slice.Tensor, aten.expand.default, aten._to_copy.default)
 _COMPARISONS = (aten.lt.Tensor, aten.le.Tensor, aten.gt.Tensor, aten.ge.Tensor)
 _MAX_SETTINGS = 8
-
-
-@dataclass(frozen=True)
-class Fill:
-    """`normal` has the mean `low` and the deviation `high`. `uniform` excludes `high`.
-
-    `length` says how much of an axis of this `size` is in use.
-    """
-
-    kind: Literal["normal", "uniform", "mask", "length"]
-    low: float = 0
-    high: float = 1
-    size: Any = None
 
 
 def choose_fills(graph: Graph, examples: Sequence[Any], ranges: Sequence[Any]) -> tuple[Fill, ...]:
@@ -50,28 +32,7 @@ def choose_fills(graph: Graph, examples: Sequence[Any], ranges: Sequence[Any]) -
 
 
 def generate(signature: Signature, fills: Sequence[Fill], sizes: Sizes, seed: int) -> list[torch.Tensor]:
-    random = np.random.RandomState(seed)
-    tensors = []
-    data: Any
-    for spec, fill in zip(signature.inputs + signature.state, fills, strict=True):
-        shape, dtype = signature.shape_at(spec, sizes), getattr(torch, spec.dtype)
-        if spec.holds is not None:
-            data = np.reshape(signature.held_at(spec, sizes), shape)
-        elif fill.kind == "mask" and shape:
-            lengths = random.randint((shape[-1] + 1) // 2, shape[-1] + 1, (*shape[:-1], 1))
-            data = np.arange(shape[-1]) < lengths
-        elif fill.kind == "length":
-            whole = evaluate(fill.size, signature.named(sizes))
-            data = np.asarray(random.randint((whole + 1) // 2, whole + 1, shape))
-            data.flat[:1] = whole
-        elif fill.kind == "normal":
-            data = random.normal(fill.low, fill.high, shape)
-        elif dtype.is_floating_point or dtype.is_complex:
-            data = random.uniform(fill.low, fill.high, shape)
-        else:
-            data = random.randint(math.ceil(fill.low), math.ceil(fill.high), shape, np.int64)
-        tensors.append(torch.as_tensor(data).to(dtype))
-    return tensors
+    return [torch.as_tensor(data).to(getattr(torch, dtype)) for data, dtype in draw(signature, fills, sizes, seed)]
 
 
 def _fill(graph: Graph, node: Node, name: str, example: torch.Tensor | None) -> Fill:
