@@ -31,6 +31,11 @@ from kilnrt.reports.report import Report
 _PASSING_TROUBLE = re.compile(r"out.?of.?memory|MemoryError|ALLOC_FAILED|No space left|Set TMPDIR|crashed", re.I)
 
 
+def store_for(options: Options) -> Store:
+    """Only a build writes TensorRT's dumps, so asking for them turns the cache of programs and engines off."""
+    return Store.of(options.tensorrt.dump_dir is None and options.cache)
+
+
 @dataclass(frozen=True)
 class Planning:
     """What the plans of one compilation share. `parsed` is the ONNX model, if TensorRT's parser may have its file."""
@@ -46,18 +51,19 @@ class Planning:
         """Fills in the report, as the planner does."""
         path, own = self.parsed and self.parsed.path, Report(report.device, report.precision, checks.reference)
         planner = Planner(graph, checks, self.device, self.options, self.events, own, path, shared)
+        notes: list[str] = []
         try:
-            return self._choose(planner, graph, checks, own, report.notes)
+            return self._choose(planner, graph, checks, own, notes)
         finally:
             self.store.trim()
-            report.notes += own.notes
+            report.notes += own.notes + notes
             for name in ("regions", "refusals", "repairs", "plans", "checks", "cache", "cache_key"):
                 setattr(report, name, getattr(own, name))
 
     def _choose(self, planner: Planner, graph: Graph, checks: Checks, report: Report, notes: list[str]) -> Chosen:
         """`report` is what an entry keeps, and `notes` are for this compilation alone."""
         at_hand = dict(graph.weights.values)
-        if self.store and self.options.tensorrt.dump_dir is None:  # Only a build writes the dumps.
+        if self.store:
             try:
                 with self.events.stage("hash"):
                     on_gpu = self.device.type != "cpu"

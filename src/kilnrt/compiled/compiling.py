@@ -13,7 +13,7 @@ import torch
 
 from kilnrt.backends.base import Target
 from kilnrt.backends.tensorrt.builder import require_dla_core
-from kilnrt.compiled.caching import Planning
+from kilnrt.compiled.caching import Planning, store_for
 from kilnrt.compiled.model import CompiledModel, on_device
 from kilnrt.compiled.saving import Contents
 from kilnrt.core.calibration import CALIBRATED
@@ -191,7 +191,7 @@ def plan_model(
     cached: bool = False,
 ) -> CompiledModel:
     report.reference = checks.reference
-    planning = Planning(device, options, events, started, Store.of(cached and options.cache), parsed)
+    planning = Planning(device, options, events, started, store_for(options) if cached else Store(), parsed)
     if quantizer and quantizer.is_active:  # It may plan several graphs, and keeps one.
         graph, checks, plan = quantizer.choose(graph, checks, report, started)
         chosen = Chosen.of(graph, plan)

@@ -2,21 +2,27 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
+import msgspec
 from torch.fx import Node
 
 from kilnrt.backends.base import Target
 from kilnrt.backends.pytorch import TorchBackend
 from kilnrt.backends.tensorrt.builder import build_plan
 from kilnrt.backends.tensorrt.parser import parse_plan
+from kilnrt.compiled.cache_key import key_parts
+from kilnrt.compiled.caching import store_for
 from kilnrt.compiled.compiling import Prepared, last_resort, reference_checks
 from kilnrt.compiled.model import on_device
 from kilnrt.core.device import Device
-from kilnrt.core.errors import BuildError, VerificationError
+from kilnrt.core.errors import BuildError, KilnError, VerificationError
 from kilnrt.core.events import Events
 from kilnrt.core.options import Options
+from kilnrt.core.store import digest
+from kilnrt.ir.graph import Graph
 from kilnrt.ir.nodes import is_computed, is_tensor
 from kilnrt.ir.region import Region
 from kilnrt.planner import remedies
@@ -50,44 +56,79 @@ def plain_engine(prepared: Prepared, options: Options, events: Events) -> bytes:
         raise BuildError("The model returns a number that depends on its sizes. An engine returns tensors alone.")
     with last_resort(prepared):
         checks = reference_checks(prepared, options, events)
+    store, key = store_for(options), ""
+    if store:
+        with suppress(KilnError), events.stage("hash"):
+            key = digest(key_parts(prepared.graph, signature.dims, prepared.device, options, prepared.parsed, True))
+    if key and (stored := store.read("engines", key)):
+        (layout, is_parsed), plan = stored
+        with suppress(KilnError):  # Then it is built again.
+            region = None if is_parsed else _whole(split(prepared.graph, "tensorrt", options).graph)
+            _verify_engine(
+                _Engine(plan, msgspec.convert(layout, EngineLayout), region), prepared, checks, options, events
+            )
+            return plan
+    engine = _verified_engine(prepared, checks, options, events)
+    if key:
+        store.write("engines", key, [msgspec.to_builtins(engine.layout), engine.region is None], engine.plan)
+        store.trim()
+    return bytes(engine.plan)
+
+
+class _Engine(NamedTuple):
+    """One from TensorRT's parser has no `region`."""
+
+    plan: Any
+    layout: EngineLayout
+    region: Region | None
+
+
+def _verified_engine(prepared: Prepared, checks: Checks, options: Options, events: Events) -> _Engine:
+    def attempt() -> _Engine:
+        with last_resort(prepared):
+            engine = _build(prepared, options, events)
+        _verify_engine(engine, prepared, checks, options, events)
+        return engine
+
     try:
-        return _verified_engine(prepared, checks, options, events)
+        return attempt()
     except VerificationError:
         products = remedies.tf32_products(prepared.graph.calls())
         if not (options.repair and checks.precision == "tf32" and products):
             raise
     remedies.forbid_tf32(products)
-    return _verified_engine(prepared, checks, options, events)
+    return attempt()
 
 
-def _verified_engine(prepared: Prepared, checks: Checks, options: Options, events: Events) -> bytes:
+def _verify_engine(engine: _Engine, prepared: Prepared, checks: Checks, options: Options, events: Events) -> None:
     device, library = prepared.device, find_library(options.tensorrt.library)
-    with last_resort(prepared):
-        plan, layout, region = _build(prepared, options, events)
     with on_device(device), events.stage("verify"):
         target = Target(device, options, events)
         if device.type != "cpu":
-            _verify(EngineStep(library, plan, layout, target.arrays), checks, device)
-        elif region is not None:
-            _verify(TorchBackend(compiled=False).build(region, target), checks, device)
-    return bytes(plan)
+            _verify(EngineStep(library, engine.plan, engine.layout, target.arrays), checks, device)
+        elif engine.region is not None:
+            _verify(TorchBackend(compiled=False).build(engine.region, target), checks, device)
 
 
-def _build(prepared: Prepared, options: Options, events: Events) -> tuple[Any, EngineLayout, Region | None]:
+def _build(prepared: Prepared, options: Options, events: Events) -> _Engine:
     signature, path = prepared.graph.signature, prepared.onnx_file
     settings = find_library(options.tensorrt.library), options.tensorrt, prepared.device, events
     parts = split(prepared.graph, "tensorrt", options)
     if path and (prepared.failure or parts.refusals or options.backends == ("parser",)):
         try:
-            return *parse_plan(path, signature, *settings, uses_tf32(prepared.graph)), None
+            return _Engine(*parse_plan(path, signature, *settings, uses_tf32(prepared.graph)), None)
         except BuildError:
             if not parts.refusals:
                 raise
     parts.require_full()
-    graph = parts.graph
+    region, names = _whole(parts.graph), ([spec.name for spec in signature.inputs], signature.result_names)
+    return _Engine(*build_plan(region, *settings, names), region)
+
+
+def _whole(graph: Graph) -> Region:
     region = Region(graph, "tensorrt", list(filter(is_computed, graph.fx.nodes)), graph.outputs)
     region.inputs = graph.inputs
-    return *build_plan(region, *settings, ([spec.name for spec in signature.inputs], signature.result_names)), region
+    return region
 
 
 def _verify(step: Runnable, checks: Checks, device: Device) -> None:

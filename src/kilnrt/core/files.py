@@ -20,7 +20,7 @@ def atomic_write(path: str | os.PathLike[str], expendable: bool = False) -> Iter
 
     An `expendable` file is the cache's: only its owner may read it, and the write does not wait for the disk.
     """
-    target = Path(path) if expendable else user_path(path).resolve()
+    target = Path(path) if expendable else Path(os.path.realpath(user_path(path)))
     partial = target.parent / f".kilnrt-{secrets.token_hex(6)}.part"
     try:
         if target.exists() and not target.is_file():
@@ -43,7 +43,7 @@ def atomic_write(path: str | os.PathLike[str], expendable: bool = False) -> Iter
 
 def require_writable(path: str | os.PathLike[str]) -> None:
     """Lets a command fail before minutes of work instead of after them."""
-    target = user_path(path).resolve()
-    folder = next(parent for parent in target.parents if os.path.exists(parent))
+    target = Path(os.path.realpath(user_path(path)))
+    folder = next((parent for parent in target.parents if os.path.exists(parent)), target)
     if os.path.isdir(target) or not (folder.is_dir() and os.access(folder, os.W_OK)):
         raise FileError(f"Cannot write {path}: give a file name in a folder that you can write to.")

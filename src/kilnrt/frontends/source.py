@@ -228,11 +228,13 @@ def _module(model: Any) -> Any:
     if not os.path.exists(path):
         raise CaptureError(f"There is no file {model}. A model is {_FILES}, package.module:factory or hf:NAME.")
     if path.is_dir():
-        found = ", ".join(sorted(file.name for file in path.glob("*.onnx")))
+        found = ", ".join(sorted(file.name for file in path.glob("*.[oO][nN][nN][xX]")))
         advice = f"Give one of its files: {found:.300}." if found else f"A model is {_FILES}."
         raise CaptureError(f"{model} is a folder that holds no Paddle model. {advice}")
     if suffix == ".pt2":
         return pt2.read(path)
+    if suffix == ".py":
+        raise CaptureError(f"{model} is Python code. Name what makes the model, as in {path.name}:make.")
     if suffix == ".kiln":
         raise CaptureError(f"{model} is compiled already. To open a .kiln file, use kilnrt.load or `kilnrt run`.")
     if suffix != ".onnx":

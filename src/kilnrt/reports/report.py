@@ -74,6 +74,8 @@ class Report:
     checks: list[CheckReport] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     seconds: dict[str, float] = field(default_factory=dict)
+    cache: str = "off"
+    cache_key: dict[str, str] = field(default_factory=dict)
 
     @property
     def plan(self) -> str | None:
@@ -84,8 +86,9 @@ class Report:
         return msgspec.to_builtins(self) | {"plan": self.plan}
 
     def __repr__(self) -> str:
+        heading = f"Device: {self.device}", f"Precision: {self.precision}", f"Cache: {self.cache}"
         sections = {
-            f"Device: {printable(self.device)}\nPrecision: {printable(self.precision)}": None,
+            "\n".join(map(printable, heading)): None,
             "Plans": self._plans(),
             "Repairs": self._repairs(),
             "Regions": self._regions(),
