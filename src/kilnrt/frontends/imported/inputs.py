@@ -129,7 +129,8 @@ def _require_fit(spec: TensorSpec, declared: Declared, arguments: Arguments) -> 
         and all(size == own or not isinstance(own, int) for size, own in zip(spec.shape, declared.shape, strict=True))
     )
     if not fits or spec.dtype != dtype_name(declared.dtype):
+        advice = " A shape is given as kilnrt.Input(shape)." if spec.shape == (len(declared.shape or ()),) else ""
         raise InputError(
             f"The model declares {_text(declared)}, but it is given as "
-            f"{spec.dtype}{arguments.signature.shape_text(spec)}."
+            f"{spec.dtype}{arguments.signature.shape_text(spec)}.{advice}"
         )

@@ -10,6 +10,7 @@ from typing import Annotated, Any, TypeVar
 
 import torch
 
+from kilnrt.core.errors import KilnError
 from kilnrt.frontends.imported.graph import Node
 from kilnrt.frontends.imported.values import Known, as_numbers
 
@@ -149,6 +150,8 @@ class OpTable:
 
     def register(self, *names: str) -> Callable[[Function], Function]:
         """A later function replaces an earlier one of the same name."""
+        if not all(isinstance(name, str) for name in names):
+            raise KilnError('Give the decorator the name of the op, as in @kilnrt.onnx_op("Roll").')
 
         def add(function: Function) -> Function:
             self.ops.update(dict.fromkeys(names, Op(function)))

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import codecs
+import json
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -22,6 +24,8 @@ def read(path: Path, parameters: Path | None = None) -> Model:
         files = locate(path)
         files = Files(files.program, parameters or files.parameters)
         data = open_model(files.program, "a Paddle program").read_bytes()
+        if data.startswith((codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):  # An editor saved it.
+            data = data.decode(json.detect_encoding(data), "replace").encode()
         program = read_program(data, files.program.suffix)
         if not program.main.outputs:
             raise Malformed("it has no outputs. Save it for inference, with paddle.jit.save")

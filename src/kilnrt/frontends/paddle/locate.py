@@ -25,7 +25,7 @@ class Files:
 
 def claims(path: Path) -> bool:
     if os.path.isdir(path):
-        return not any(path.glob("*.onnx")) or bool(_programs_in(path))
+        return not any(file.suffix.lower() == ".onnx" for file in path.iterdir()) or bool(_programs_in(path))
     if os.path.exists(path):
         return path.suffix.lower() in (*_PROGRAMS, _PARAMETERS, *_TRAINING) or path.name == "__model__"
     return any(_beside(path, suffix) for suffix in (*_PROGRAMS, _PARAMETERS))
@@ -70,7 +70,7 @@ def _is_program(path: Path) -> bool:
     if path.suffix.lower() != ".json":
         return True
     with path.open("rb") as file:
-        return b'"base_code"' in file.read(4096)
+        return b'"base_code"' in file.read(4096).replace(b"\0", b"")  # In UTF-16 too.
 
 
 def _programs_in(folder: Path) -> list[Path]:
@@ -85,6 +85,8 @@ def _programs_in(folder: Path) -> list[Path]:
 
 def _only_program_in(folder: Path) -> Path:
     programs = _programs_in(folder)
+    if not programs and (folder / "config.json").is_file():
+        raise CaptureError(f"The folder {folder} holds no Paddle program. For a transformers model, write hf:{folder}.")
     if not programs:
         raise CaptureError(
             f"The folder {folder} holds no Paddle program, which is a .json or .pdmodel file. "

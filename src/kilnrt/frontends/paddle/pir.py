@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import codecs
 import math
 from collections.abc import Iterator, Sequence
 from functools import partial
@@ -92,7 +91,7 @@ class _File(Struct):
 def read_pir(data: bytes) -> Program:
     limits.NODES.require(data.count(b'"O"'), "it", Malformed)  # The key of an op's results. Decoding takes far longer.
     try:
-        file = msgspec.json.decode(data.removeprefix(codecs.BOM_UTF8), type=_File)
+        file = msgspec.json.decode(data, type=_File)
         if file.base_code.magic != "pir":
             raise Malformed("it is JSON, but not a Paddle program")
         return _Reader(file.base_code).read(_only_block(file.program.regions))

@@ -10,7 +10,7 @@ from kilnrt.frontends.paddle.pir import read_pir
 from kilnrt.frontends.paddle.schema import Malformed
 from kilnrt.frontends.paddle.scope import Program
 
-_JSON = re.compile(rb'(\xef\xbb\xbf)?\s*\{\s*"')
+_JSON = re.compile(rb'\s*\{\s*"')
 # Ops that reach files, the terminal, other machines or raw memory, or that run code which the program holds or names.
 _UNSAFE = re.compile(
     r"(save|load|read|write)(_combine|_file)?|.*(reader|_engine|_kernel|python|_op|_comm|_rpc)(_.*)?|py_?(func|layer).*"

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import codecs
 import itertools
 import os
 import pickle
@@ -33,7 +32,7 @@ class Paddle:
     """`data` is what `program` was read from."""
 
     def __init__(self, program: Program, data: bytes, files: Files) -> None:
-        self._program, self._data, self._files = program, data.removeprefix(codecs.BOM_UTF8), files
+        self._program, self._data, self._files = program, data, files
 
     @property
     def name(self) -> str:
