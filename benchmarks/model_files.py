@@ -1,6 +1,7 @@
 """Times trained ONNX and Paddle models beside TensorRT's own parser: `python benchmarks/model_files.py`.
 
 The files are in FP32, and the parser always multiplies in TF32, so torch is set to allow that too.
+The parser cannot serve Piper, whose length depends on the data. It is timed beside kilnrt's eager plan.
 """
 
 import sys
@@ -12,11 +13,51 @@ from latency import command_line, measure
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
 
 _IMAGES = {"det": (3, 640, 640), "rec": (3, 48, 320)}
+_PHONEMES = 64
 _RUNNERS = ["kilnrt", "kilnrt-fp16", "tensorrt-onnx"]
 ENTRIES = [
     *(("minilm", 1, runner) for runner in [*_RUNNERS, "kilnrt-fp16-pytorch"]),
     *((*row, runner) for row in (("ocr-det", 1), ("ocr-rec", 8)) for runner in [*_RUNNERS, "kilnrt-paddle"]),
+    *(("piper", 1, runner) for runner in ("kilnrt", "kilnrt-eager")),
 ]
+
+
+def prepare(backends, name, batch, runner):
+    import onnx_models
+    import torch
+    from downloads import pp_ocr
+    from runners import compiled, parsed
+
+    torch.set_float32_matmul_precision("high")
+    torch.manual_seed(0)
+    if name == "minilm":
+        path, mask = onnx_models.minilm(), (torch.arange(128) < 100).long().repeat(batch, 1)
+        inputs = [(torch.randint(0, 30000, mask.shape), mask, mask * 0) for _ in range(4)]
+    elif name == "piper":
+        path, length, no_noise = onnx_models.piper(), torch.tensor([_PHONEMES]), torch.tensor([0.0, 1.0, 0.0])
+        inputs = [(torch.randint(1, 130, (batch, _PHONEMES)), length, no_noise) for _ in range(4)]
+    else:
+        path = pp_ocr(part := name.removeprefix("ocr-"), "onnx")
+        inputs = [(_text_image(batch, *_IMAGES[part], seed),) for seed in range(4)]
+    options = {"precision": "fp16" if "fp16" in runner else None}
+    if chosen := ["eager"] if "eager" in runner else backends:
+        options["backends"] = chosen
+    if runner == "tensorrt-onnx":
+        build = partial(parsed, Path(path).read_bytes())
+    elif name == "piper":
+        build = partial(_with_any_phonemes, compiled(**options), path)
+    else:
+        source = pp_ocr(part, "paddle") if "paddle" in runner else _minilm_in_pytorch() if "pytorch" in runner else path
+        build = partial(compiled(**options), source)
+    truth = onnx_models.in_onnxruntime(path, *inputs[1])
+    return build, [tuple(x.cuda() for x in given) for given in inputs], truth.cuda(), {"results": truth.numel()}
+
+
+def _with_any_phonemes(build, path, ids, *others):
+    import kilnrt
+
+    phonemes = kilnrt.Dim("phonemes", min=8, opt=_PHONEMES, max=2 * _PHONEMES)
+    return build(path, kilnrt.Input((1, phonemes), example=ids), *others)
 
 
 def _minilm_in_pytorch():
@@ -25,32 +66,6 @@ def _minilm_in_pytorch():
 
     model = transformers.AutoModel.from_pretrained("sentence-transformers/all-MiniLM-L6-v2")
     return Function(lambda model, ids, mask, types: model(ids, mask, types)[0], model=model.cuda())
-
-
-def prepare(name, batch, runner):
-    import onnxruntime
-    import torch
-    from downloads import pp_ocr
-    from huggingface_hub import hf_hub_download
-    from runners import compiled, parsed
-
-    torch.set_float32_matmul_precision("high")
-    torch.manual_seed(0)
-    if name == "minilm":
-        path = Path(hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"))
-        mask = (torch.arange(128) < 100).long().repeat(batch, 1)
-        inputs = [(torch.randint(0, 30000, mask.shape), mask, mask * 0) for _ in range(4)]
-    else:
-        path = pp_ocr(part := name.removeprefix("ocr-"), "onnx")
-        inputs = [(_text_image(batch, *_IMAGES[part], seed),) for seed in range(4)]
-    session = onnxruntime.InferenceSession(path)
-    (truth,) = session.run(None, {i.name: x.numpy() for i, x in zip(session.get_inputs(), inputs[1], strict=True)})
-    if runner == "tensorrt-onnx":
-        build = partial(parsed, path.read_bytes())
-    else:
-        source = pp_ocr(part, "paddle") if "paddle" in runner else _minilm_in_pytorch() if "pytorch" in runner else path
-        build = partial(compiled(precision="fp16" if "fp16" in runner else None), source)
-    return build, [tuple(x.cuda() for x in given) for given in inputs], torch.from_numpy(truth).cuda(), {}
 
 
 def _text_image(batch, channels, height, width, seed):
@@ -66,4 +81,11 @@ def _text_image(batch, channels, height, width, seed):
 
 
 if __name__ == "__main__":
-    measure(prepare, ENTRIES, command_line(__doc__).parse_args())
+    parser = command_line(__doc__)
+    parser.add_argument("models", nargs="*", help="minilm, ocr-det, ocr-rec or piper; the default is all")
+    parser.add_argument("--backends", nargs="+", help="kilnrt's, which are all by default")
+    arguments = parser.parse_args()
+    if unknown := set(arguments.models) - {name for name, *_ in ENTRIES}:
+        parser.error(f"there is no model {unknown.pop()}")
+    entries = [entry for entry in ENTRIES if entry[0] in arguments.models or not arguments.models]
+    measure(partial(prepare, arguments.backends), entries, arguments)
