@@ -93,13 +93,7 @@ def capture(source: Source) -> Graph:
     """Also fills in `source.state`."""
     results: list[tuple[Structure, list[str]]] = []
     try:
-        with (
-            _quiet(),
-            _readable_tf32_flag(),
-            torch.no_grad(),
-            torch_private.whole_rnns(),
-            torch_private.tracing_any_convolution(),
-        ):
+        with _quiet(), torch.no_grad(), torch_private.exporting():
             program = _export(source, results)
     except KilnError:
         raise
@@ -259,23 +253,6 @@ def _explain(error: Exception) -> str:
     place = f" at {frames[-1].filename}:{frames[-1].lineno}\n    {frames[-1].line}" if frames else ""
     advice = _ADVICE.get(type(error).__name__, _GENERAL_ADVICE)
     return f"The model could not be captured{place}\n{summary(error)}\n{advice}"
-
-
-@contextlib.contextmanager
-def _readable_tf32_flag() -> Iterator[None]:
-    """Export reads `cudnn.allow_tf32`, which raises once TF32 was set for convolutions or RNNs by themselves."""
-    cudnn: Any = torch.backends.cudnn
-    chosen = {}
-    try:
-        _ = cudnn.allow_tf32
-    except RuntimeError:
-        chosen = {op: op.fp32_precision for op in (cudnn.conv, cudnn.rnn)}
-        cudnn.allow_tf32 = True
-    try:
-        yield
-    finally:
-        for op, precision in chosen.items():
-            op.fp32_precision = precision
 
 
 @contextlib.contextmanager

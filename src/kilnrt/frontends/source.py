@@ -151,7 +151,7 @@ class _Draws(torch_private.TorchDispatchMode):
 
 
 def read(model: Any, inputs: Any, kwargs: Mapping[str, Any] | None) -> Source:
-    module = _module(model)
+    module = open_module(model)
     if isinstance(module, Model):
         return _imported(module, file_inputs.arguments_for(module, inputs, kwargs))
     if isinstance(module, ExportedModule):
@@ -182,7 +182,9 @@ def read(model: Any, inputs: Any, kwargs: Mapping[str, Any] | None) -> Source:
 
 def shape_inputs(model: Any) -> list[str]:
     """The names of a model file's inputs that hold a shape."""
-    module = _module(model) if isinstance(model, str | os.PathLike) and not factories.is_factory(str(model)) else model
+    module = (
+        open_module(model) if isinstance(model, str | os.PathLike) and not factories.is_factory(str(model)) else model
+    )
     return file_inputs.shape_inputs(module) if isinstance(module, Model) else []
 
 
@@ -200,10 +202,10 @@ def _front_end(format: str) -> Any:
     return import_module(f"kilnrt.frontends.{format}")
 
 
-def _module(model: Any) -> Any:
+def open_module(model: Any) -> Any:
     """An `nn.Module`, a Paddle layer, or the `Model` that a file holds."""
     if isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel):
-        return _module(model.module)
+        return open_module(model.module)
     if isinstance(model, torch.jit.ScriptModule):
         raise CaptureError("TorchScript cannot be captured. Give the nn.Module that it was made from.")
     if isinstance(model, nn.Module | Model) or _is_paddle_layer(model):
@@ -221,7 +223,7 @@ def _module(model: Any) -> Any:
         )
     path = user_path(model)
     if isinstance(model, str) and not os.path.exists(path) and factories.is_factory(model):
-        return _module(factories.create(model))
+        return open_module(factories.create(model))
     suffix = path.suffix.lower()
     if suffix not in (".pt2", ".onnx") and _front_end("paddle").claims(path):
         return _front_end("paddle").read(path)
