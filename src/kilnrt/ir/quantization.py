@@ -16,7 +16,7 @@ RANGES = {"int8": (-128, 127), "fp8": (-448, 448)}
 _SMALLEST_SCALE = 1e-12
 
 
-def _nearest(steps: Tensor, format: str) -> Tensor:
+def nearest(steps: Tensor, format: str) -> Tensor:
     steps = steps.clamp(*RANGES[format])
     return steps.round() if format == "int8" else steps.to(torch.float8_e4m3fn).float()
 
@@ -24,7 +24,7 @@ def _nearest(steps: Tensor, format: str) -> Tensor:
 @torch.library.custom_op("kilnrt_quant::quantize_dequantize", mutates_args=())
 def quantize_dequantize(x: Tensor, scale: Tensor, format: str) -> Tensor:
     """Rounds halves to even and saturates. `scale` is a scalar, or has the rank of `x` and varies along one axis."""
-    return (_nearest(x.float() / scale.float(), format) * scale.float()).to(x.dtype).contiguous()
+    return (nearest(x.float() / scale.float(), format) * scale.float()).to(x.dtype).contiguous()
 
 
 @quantize_dequantize.register_fake
@@ -42,7 +42,7 @@ def _gradients(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor, None]:
     x, scale = ctx.saved_tensors
     steps = x.float() / scale.float()
     inside = steps == steps.clamp(*RANGES[ctx.format])
-    by_scale = gradient * (_nearest(steps, ctx.format) - steps.where(inside, 0))
+    by_scale = gradient * (nearest(steps, ctx.format) - steps.where(inside, 0))
     return gradient * inside, by_scale.sum_to_size(scale.shape).to(scale.dtype), None
 
 
