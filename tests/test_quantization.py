@@ -102,7 +102,7 @@ def test_weights_have_a_scale_for_each_channel():
     steps = (layer.weight.abs().amax(1) / 127).clamp(min=1e-9)
     weight = torch.fake_quantize_per_channel_affine(layer.weight, steps, torch.zeros(4).int(), 0, -128, 127)
     x = torch.fake_quantize_per_tensor_affine(data[0], float(data[0].abs().max() / 127), 0, -128, 127)
-    fast = on_cpu(layer, data=data)
+    fast = on_cpu(layer, data=data, calibration=Calibration(centring=False))
     torch.testing.assert_close(fast(data[0]), x @ weight.T, rtol=1e-4, atol=1e-7)
     assert "32 calibration samples" in fast.report.notes[-1]
 
@@ -112,6 +112,16 @@ def test_smoothing_tames_a_loud_channel():
     layer.weight[:, 0] /= 60
     plain, smoothed = (on_cpu(layer, data=data, calibration=Calibration(smoothing=s), tolerance=1) for s in (0, 0.5))
     assert smoothed.report.checks[-1].error < plain.report.checks[-1].error / 4
+
+
+@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("bias", [True, False])
+def test_centring_takes_a_channels_offset_out_of_the_rounding(format, bias):
+    layer, data = nn.Linear(64, 64, bias), [x + torch.linspace(-9, 9, 64) for x in batches(width=64)]
+    plain, centred = (
+        on_cpu(layer, data=data, precision=format, calibration=Calibration(centring=c)) for c in (False, True)
+    )
+    assert relative_error(centred(data[1]), layer(data[1])) < relative_error(plain(data[1]), layer(data[1])) / 2
 
 
 def test_a_generator_is_read_once_and_no_batch_is_kept():
@@ -298,10 +308,7 @@ def test_the_fused_back_end_refuses_the_op():
 @pytest.mark.gpu
 @pytest.mark.parametrize("format", FORMATS)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
-def test_an_engine_gives_the_quantised_graphs_answers(format, dtype, request):
-    if (format, dtype) == ("fp8", torch.float16):
-        known = pytest.mark.xfail(reason="the engine's result is not finite", raises=kilnrt.KilnError, strict=True)
-        request.applymarker(known)
+def test_an_engine_gives_the_quantised_graphs_answers(format, dtype):
     model, data = mixed(dtype)
     fast = compile_on("cuda", model, None, data=data, precision=format, require_full_compilation=True)
     eager = kilnrt.compile(model, data=data, precision=format, device="cuda", backends="eager")

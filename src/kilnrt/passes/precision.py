@@ -8,6 +8,7 @@ Norms and softmax follow too: every back end accumulates them in FP32.
 from __future__ import annotations
 
 import operator
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -15,6 +16,7 @@ from torch.fx import Node
 
 from kilnrt.ir.graph import Graph
 from kilnrt.ir.nodes import ancestors, aten, is_aten, is_op, is_size, is_tensor, is_weight, value
+from kilnrt.ir.quantization import QUANTIZE
 from kilnrt.passes.selection import Selector
 
 
@@ -42,14 +44,32 @@ _FOLLOWING = _ARITHMETIC | _packets(
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32)
 
 
-def set_precision(graph: Graph, precision: torch.dtype | None, fp32_ops: Selector) -> None:
+def set_precision(
+    graph: Graph, precision: torch.dtype | None, fp32_ops: Selector, types: Mapping[str, torch.dtype] | None = None
+) -> None:
+    """`types` gives single nodes another type, by their names."""
     if precision is not None or fp32_ops.names:
-        _Caster(graph, precision, fp32_ops).run()
+        _Caster(graph, precision, fp32_ops, types or {}).run()
+
+
+def takes_lower_type(node: Node) -> bool:
+    return is_aten(node) and node.target.overloadpacket in _LOWERED  # type: ignore[union-attr]
+
+
+def float_operands(node: Node) -> list[Node]:
+    """The inputs whose values must fit the node's type. An attention's mask saturates, and a scale keeps its own."""
+    return [
+        source
+        for source in filter(_is_float, node.all_input_nodes)
+        if not _is_mask(source, node) and not _is_scale(source, node)
+    ]
 
 
 class _Caster:
-    def __init__(self, graph: Graph, precision: torch.dtype | None, fp32_ops: Selector) -> None:
-        self.graph, self.precision, self.fp32_ops = graph, precision, fp32_ops
+    def __init__(
+        self, graph: Graph, precision: torch.dtype | None, fp32_ops: Selector, types: Mapping[str, torch.dtype]
+    ) -> None:
+        self.graph, self.precision, self.fp32_ops, self.types = graph, precision, fp32_ops, types
         self.original = {node: value(node).dtype for node in graph.fx.nodes if _is_float(node)}
         # Values that depend on a trained weight or on a floating-point input.
         self.from_data = set(filter(_is_float, graph.inputs))
@@ -76,11 +96,10 @@ class _Caster:
 
     def _retype(self, node: Node) -> None:
         dtype = self._compute_type(node)
-        sources = list(filter(_is_float, node.all_input_nodes))
+        sources = [source for source in node.all_input_nodes if _is_float(source) and not _is_scale(source, node)]
         for source in sources:
             wanted = dtype or self.original.get(source, value(source).dtype)
-            is_mask = is_op(node, aten.scaled_dot_product_attention.default) and source is node.args[3]
-            node.replace_input_with(source, self._cast(source, wanted, saturate=is_mask))
+            node.replace_input_with(source, self._cast(source, wanted, saturate=_is_mask(source, node)))
         if dtype == torch.float32 and node.kwargs.get("dtype") in _FLOATS:
             node.update_kwarg("dtype", dtype)
         unchanged = all(self.original.get(n, value(n).dtype) == dtype for n in sources)
@@ -89,6 +108,8 @@ class _Caster:
 
     def _compute_type(self, node: Node) -> torch.dtype | None:
         """`None` leaves a node the types that it had in the source."""
+        if is_op(node, QUANTIZE):  # A cast between the two would hide an 8-bit product from the back ends.
+            return next((self._compute_type(user) for user in node.users if takes_lower_type(user)), None)
         if not is_aten(node) or node.target is aten.view.dtype or value(node) is None:
             return None
         if self.fp32_ops(node) or self.precision == torch.float32:
@@ -97,6 +118,8 @@ class _Caster:
             return None
         if node in self.probabilities:
             return torch.float32
+        if node.name in self.types:
+            return self.types[node.name]
         packet = node.target.overloadpacket  # type: ignore[union-attr]
         floats = list(filter(_is_float, node.all_input_nodes))
         activations = {value(source).dtype for source in floats if not is_weight(_viewed(source))}
@@ -144,6 +167,14 @@ def _viewed(node: Any) -> Node:
     while is_op(node, aten.expand.default, aten.slice.Tensor, aten.reshape.default, aten.permute.default):
         node = node.args[0]
     return node
+
+
+def _is_mask(source: Node, node: Node) -> bool:
+    return is_op(node, aten.scaled_dot_product_attention.default) and source is node.args[3]
+
+
+def _is_scale(source: Node, node: Node) -> bool:
+    return is_op(node, QUANTIZE) and source is node.args[1]
 
 
 def _is_float(node: Any) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Generator, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -17,7 +18,9 @@ from kilnrt.ir.nodes import dtype_name
 from kilnrt.ir.tensors import to_tensor
 from kilnrt.quant.recording import Recording, announced, samples_in
 
-_HELD_OUT_EVERY = 4
+_EVERY = 4
+# Scales settle on little data, while a search needs all that it can get.
+_MOST_BEFORE_A_SEARCH = 16
 
 
 @dataclass(frozen=True)
@@ -40,6 +43,7 @@ class Batches:
         source: Source,
         signature: Signature,
         calibrates: bool,
+        searches: bool = False,
     ) -> None:
         self._recording: Any = recording or []
         self._inputs, self._kwargs, self._state, self._signature = inputs, kwargs or {}, source.state, signature
@@ -54,7 +58,11 @@ class Batches:
         self.notes = [f"{len(misfits)} of the batches were left out. {misfits[0]}"] if misfits else []
         if recording and recording.is_partial:
             self.notes.append(f"Only the first {len(recording)} batches were used. Calibration(batches=N) takes more.")
-        held_out = list(fitting)[1::_HELD_OUT_EVERY] if calibrates else list(fitting)
+        held_out = list(fitting)
+        if calibrates and searches:
+            del held_out[:: max(_EVERY, math.ceil(len(fitting) / _MOST_BEFORE_A_SEARCH))]
+        elif calibrates:
+            held_out = held_out[1::_EVERY]
         self.calibrating = {number: count for number, count in fitting.items() if number not in held_out}
         self.measuring = {number: fitting[number] for number in held_out} or fitting
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -17,16 +17,51 @@ _BINS, _LEVELS = 2048, 128
 _OUTLIER = 4
 # Weights whose own channels differ by more have no room for it: in trained encoders, smoothing those adds error.
 _WEIGHT_OUTLIER = 8
+# Fewer rows say too little of a channel's mean.
+_ROWS_TO_CENTRE = 32
+# A channel that hardly moved in the calibration may move later, so it keeps this share of its range.
+_LEAST_RANGE = 1 / 4
+# FP8 spans five decades, so room for larger values costs nothing.
+_FP8_HEADROOM = 2
 
 Observe = Callable[[str, Tensor], None]
 
 
 @dataclass(frozen=True)
 class Range:
-    """A layer's input is divided by `smoothing`, which its weights make up for, and then saturates at `limit`."""
+    """`(input - centre) / smoothing` saturates at `limit`. The layer's bias and weights make up for the two."""
 
     limit: Tensor
     smoothing: Tensor | None = None
+    centre: Tensor | None = None
+
+    def magnitudes(self, x: Tensor) -> Tensor:
+        sizes = (x.float() if self.centre is None else x.float() - self.centre).abs()
+        return sizes if self.smoothing is None else sizes / self.smoothing
+
+
+@dataclass(frozen=True)
+class _Channels:
+    """What each column of some rows holds."""
+
+    low: Tensor
+    high: Tensor
+    total: Tensor
+    rows: int
+
+    @classmethod
+    def of(cls, x: Tensor) -> _Channels:
+        return cls(x.amin(0).float(), x.amax(0).float(), x.sum(0, dtype=torch.float32), len(x))
+
+    def __add__(self, more: _Channels) -> _Channels:
+        low, high = self.low.minimum(more.low), self.high.maximum(more.high)
+        return _Channels(low, high, self.total + more.total, self.rows + more.rows)
+
+    def peaks(self, centre: Tensor | None) -> Tensor:
+        plain = self.high.maximum(-self.low)
+        return (
+            plain if centre is None else (self.high - centre).maximum(centre - self.low).maximum(plain * _LEAST_RANGE)
+        )
 
 
 def find_ranges(
@@ -38,29 +73,33 @@ def find_ranges(
 ) -> dict[str, Range]:
     """`sweep` runs the model over the data and shows it each layer's input. `largest` is the highest step.
 
-    `columns` has the largest weight that meets each input channel, for the layers that may be smoothed.
+    `columns` has the largest weight that meets each input channel, for the layers that may be centred and smoothed.
     """
-    peaks: dict[str, Tensor] = {}
+    seen: dict[str, _Channels] = {}
     counts: dict[str, Tensor] = {}
 
     def find_peak(name: str, x: Tensor) -> None:
         if x.numel():
-            peak = (x.abs().reshape(-1, x.shape[-1]).amax(0) if name in columns else x.abs().amax()).float()
-            peaks[name] = torch.maximum(peak, peaks.get(name, peak))
+            more = _Channels.of(x.reshape(-1, x.shape[-1] if name in columns else 1))
+            seen[name] = seen[name] + more if name in seen else more
 
     sweep("find ranges", find_peak)
     ranges = {}
-    for name, peak in peaks.items():
-        if not peak.isfinite().all():
+    for name, channels in seen.items():
+        centres = settings.centring and name in columns and channels.rows >= _ROWS_TO_CENTRE
+        centre = channels.total / channels.rows if centres else None
+        if not (peak := channels.peaks(centre)).isfinite().all():
             raise InputError(f"The input of the layer {name} is infinite or NaN on the calibration data.")
-        factors = _smoothing(peak, columns[name], settings.smoothing) if name in columns else None
-        ranges[name] = Range((peak if factors is None else peak / factors).amax(), factors)
+        # FP8's steps grow with the value, so an outlier costs the other channels nothing.
+        factors = _smoothing(peak, columns[name], settings.smoothing) if name in columns and format == "int8" else None
+        room = _FP8_HEADROOM if (format, settings.method) == ("fp8", "max") else 1
+        ranges[name] = Range((peak if factors is None else peak / factors).amax() * room, factors, centre)
     if settings.method == "max":
         return ranges
 
     def count(name: str, x: Tensor) -> None:
         if (found := ranges.get(name)) and found.limit > 0:
-            sizes = x.float().abs() if found.smoothing is None else x.float().abs() / found.smoothing
+            sizes = found.magnitudes(x)
             # Zeros are exact at any scale, and after a ReLU they would outweigh the rest.
             bins = (sizes[sizes > 0] / found.limit * _BINS).long().clamp(max=_BINS - 1)
             counts[name] = counts.get(name, 0) + bins.bincount(minlength=_BINS)
@@ -68,7 +107,7 @@ def find_ranges(
     sweep("count values", count)
     for name, histogram in counts.items():
         kept = _bins_to_keep(histogram.cpu().double(), settings, format, largest)
-        ranges[name] = Range(ranges[name].limit * kept / _BINS, ranges[name].smoothing)
+        ranges[name] = replace(ranges[name], limit=ranges[name].limit * kept / _BINS)
     return ranges
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import pickle
 import tempfile
 import weakref
@@ -38,12 +39,19 @@ class Recording:
         for batch in data:
             self.is_partial = len(self) == self._limit
             if not self.is_partial:
-                self._starts.append(self._file.tell())
-                try:
-                    _Pickler(self._file, 5).dump(batch)
-                except Exception as error:
-                    raise InputError(f"A batch cannot be put aside in a temporary file: {summary(error)}") from error
+                self.append(batch)
             yield batch
+
+    def append(self, batch: Any) -> None:
+        self._starts.append(self.size)
+        try:
+            _Pickler(self._file, 5).dump(batch)
+        except Exception as error:
+            raise InputError(f"A batch cannot be put aside in a temporary file: {summary(error)}") from error
+
+    @property
+    def size(self) -> int:
+        return self._file.seek(0, os.SEEK_END)
 
     def __len__(self) -> int:
         return len(self._starts)

@@ -62,6 +62,31 @@ class CheckReport:
     tolerance: float
 
 
+@dataclass(frozen=True)
+class LayerReport:
+    """A product's precision, and why. `error` is the outputs' when it alone is lowered, where that was measured."""
+
+    layer: str
+    precision: str
+    reason: str
+    error: float | None = None
+
+
+@dataclass
+class CandidateReport:
+    """One assignment of precisions that was built. `outcome` is "chosen", "slower", "too lossy" or "dropped".
+
+    Beside a forced format, it can be "faster".
+    """
+
+    name: str
+    outcome: str = "slower"
+    plan: str | None = None
+    latency_ms: float | None = None
+    loss: float | None = None
+    reason: str = ""
+
+
 @dataclass(repr=False)
 class Report:
     device: str
@@ -76,6 +101,8 @@ class Report:
     seconds: dict[str, float] = field(default_factory=dict)
     cache: str = "off"
     cache_key: dict[str, str] = field(default_factory=dict)
+    layers: list[LayerReport] = field(default_factory=list)
+    candidates: list[CandidateReport] = field(default_factory=list)
 
     @property
     def plan(self) -> str | None:
@@ -89,6 +116,8 @@ class Report:
         heading = f"Device: {self.device}", f"Precision: {self.precision}", f"Cache: {self.cache}"
         sections = {
             "\n".join(map(printable, heading)): None,
+            "Precisions": self._candidates(),
+            "Layers": self._layers(),
             "Plans": self._plans(),
             "Repairs": self._repairs(),
             "Regions": self._regions(),
@@ -98,6 +127,18 @@ class Report:
             "Time": printable("  " * bool(self.seconds) + self._seconds()),
         }
         return "\n\n".join(f"{title}\n{body}" if body else title for title, body in sections.items() if body != "")
+
+    def _candidates(self) -> str:
+        rows = [
+            (c.name, c.plan, _shown(c.latency_ms, ".3f"), _shown(c.loss, ".2g"),
+             f"{c.outcome}: {c.reason}" if c.reason else c.outcome)
+            for c in self.candidates
+        ]  # fmt: skip
+        return table(("layers", "plan", "ms", "loss", "outcome"), rows) if rows else ""
+
+    def _layers(self) -> str:
+        rows = [(row.layer, row.precision, _shown(row.error, ".1e"), row.reason) for row in self.layers]
+        return table(("layer", "precision", "error alone", "why"), rows) if rows else ""
 
     def _plans(self) -> str:
         rows = [

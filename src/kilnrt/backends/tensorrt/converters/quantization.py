@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
+import torch
 from torch.fx import Node
 
 from kilnrt.backends.tensorrt.network import Network
 from kilnrt.backends.tensorrt.registry import converter
 from kilnrt.backends.tensorrt.value import Value
-from kilnrt.ir.nodes import is_weight, value
+from kilnrt.ir.nodes import is_weight
 from kilnrt.ir.quantization import QUANTIZE
 
 
 def _stored_scale(node: Node) -> str | None:
-    x, scale = map(value, node.args[:2])
-    return None if is_weight(node.args[1]) and scale.dtype == x.dtype else "its scale is no constant of the same type"
+    return None if is_weight(node.args[1]) else "its scale is no constant"
 
 
 @converter(QUANTIZE, check=_stored_scale)
@@ -23,5 +23,11 @@ def quantize_dequantize(net: Network, x: Value, scale: Value, format: str) -> Va
         return net.constant(QUANTIZE(x.constant, scale.constant, format))
     varying = [axis for axis, size in enumerate(scale.static_shape) if size > 1]
     step, settings = net.reshape(scale, [-1] if varying else []), {"axis": varying[0]} if varying else {}
+    step, wide = step.to(torch.float32), _result_type(net, x, format)
     narrow = net.layer("quantize", x, step, getattr(net.trt.DataType, format.upper()), **settings).get_output(0)
-    return net.output(net.layer("dequantize", narrow, step, net.trt_dtype(x.dtype), **settings), x.dtype)
+    return net.output(net.layer("dequantize", narrow, step, net.trt_dtype(wide), **settings), wide).to(x.dtype)
+
+
+def _result_type(net: Network, x: Value, format: str) -> torch.dtype:
+    """TensorRT for RTX gives results that are not finite for an FP8 product that ends in FP16."""
+    return torch.float32 if net.library.is_rtx and format == "fp8" else x.dtype
