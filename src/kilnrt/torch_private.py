@@ -323,6 +323,22 @@ def is_fake(tensor: torch.Tensor) -> bool:
     return isinstance(tensor, torch._subclasses.FakeTensor)
 
 
+def is_only_a_type(tensor: Any) -> bool:
+    """Whether a tensor is fake and dense, with no value that torch keeps and no size that the data decides."""
+    from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
+
+    if not is_fake(tensor) or tensor.constant is not None or tensor.layout != torch.strided:
+        return False
+    return not (tensor._has_symbolic_sizes_strides and has_free_unbacked_symbols(tensor))
+
+
+def fake_like(fake: Any) -> torch.Tensor:
+    """What `detach` gives, in a tenth of its time."""
+    from torch._subclasses.fake_impls import fast_detach
+
+    return fast_detach(fake.fake_mode, fake)
+
+
 def is_certain_from_one(condition: Any, sizes: Sequence[Any] | None = None) -> bool:
     """Like `is_certain`, but also where any of `sizes` is 1, which torch rules out. By default, any size may be."""
     if not isinstance(condition, torch.SymBool) or not is_certain(condition):

@@ -14,12 +14,25 @@ from torch.fx import Node
 from kilnrt import torch_private
 from kilnrt.core import sizes
 from kilnrt.core.signature import Signature
-from kilnrt.ir.nodes import ancestors, apply, aten, fill_arguments, is_aten, is_random, is_weight, tensors, value
+from kilnrt.ir import inference
+from kilnrt.ir.nodes import (
+    SYMBOLIC,
+    ancestors,
+    apply,
+    aten,
+    fill_arguments,
+    is_aten,
+    is_random,
+    is_weight,
+    substitute,
+    tensors,
+    value,
+)
 from kilnrt.ir.origins import Origin, origins
 from kilnrt.ir.symbolic import from_sympy
 from kilnrt.ir.weights import Weights
 
-SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+_MANY_OPERANDS = 128
 
 
 @dataclass(eq=False)
@@ -39,6 +52,9 @@ class Graph:
     symbols: dict[Any, str]
     _origins: tuple[Origin, ...] = ()
     _sizes: dict[sizes.Expr, Node] = field(default_factory=dict)
+    _exprs: dict[Any, sizes.Expr | None] = field(default_factory=dict)
+    _stand_ins: set[Node] = field(default_factory=set)
+    _types: dict[Any, torch.Tensor] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         placeholders = list(self.fx.find_nodes(op="placeholder"))
@@ -62,10 +78,11 @@ class Graph:
 
     def expr(self, number: Any) -> sizes.Expr | None:
         """A number, or a node that holds one, in terms of the dims. `None` if it depends on data."""
-        number = value(number)
-        if isinstance(number, SYMBOLIC):
-            return from_sympy(torch_private.sympy_expr(number), self.symbols)
-        return number
+        if type(number) is int or not isinstance(number := value(number), SYMBOLIC):
+            return number
+        if (expr := torch_private.sympy_expr(number)) not in self._exprs:
+            self._exprs[expr] = from_sympy(expr, self.symbols)
+        return self._exprs[expr]
 
     def shape(self, node: Node) -> tuple[sizes.Expr, ...]:
         return tuple(map(self.expr, value(node).shape))
@@ -74,15 +91,23 @@ class Graph:
         """Whether the host must read a tensor to learn this node's value or its shape."""
         if isinstance(value(node), SYMBOLIC):
             return self.expr(node) is None
-        return any(self.expr(size) is None for tensor in tensors(node) for size in tensor.shape)
+        return any(None in map(self.expr, tensor.shape) for tensor in tensors(node))
 
     def constant_value(self, node: Node) -> torch.Tensor | None:
         """The value of a node that neither the inputs nor any state dict can change."""
-        steps = ancestors([node], stop=lambda n: n.op != "call_function" or not is_aten(n))
-        for step in steps:
-            constant = not self.weights.sources(str(step.target)) if is_weight(step) else is_aten(step)
-            if not constant or is_random(step):
-                return None
+        is_constant = True
+
+        def ends_search(step: Node) -> bool:
+            nonlocal is_constant
+            if is_weight(step):
+                is_constant = is_constant and not self.weights.sources(str(step.target))
+            else:
+                is_constant = is_constant and is_aten(step) and not is_random(step)
+            return not is_constant
+
+        steps = ancestors([node], stop=ends_search)
+        if not is_constant:
+            return None
         results: dict[Node, Any] = {}
         for step in steps:
             known = is_weight(step)
@@ -109,9 +134,7 @@ class Graph:
         return node
 
     def infer(self, node: Node) -> None:
-        operands = list(map(value, node.all_input_nodes))
-        with torch_private.faking(self.mode), torch_private.whole_rnns(), torch_private.convolving_anywhere(operands):
-            node.meta["val"] = apply(node, value)
+        inference.infer(node, self.mode, self._types)
 
     def size(self, number: Any) -> Any:
         """A number as an argument: itself if fixed, else a node that computes it from the dims."""
@@ -133,15 +156,37 @@ class Graph:
 
     def replace(self, old: Node, new: Any) -> None:
         """`new` is a node or a plain number. What only `old` needed goes with the next `prune`."""
-        for user in list(old.users):
-            user.args, user.kwargs = fx.map_arg((user.args, user.kwargs), lambda n: new if n is old else n)
+        self.redirect(old, new)
         self.fx.erase_node(old)
+
+    def redirect(self, old: Node, new: Any) -> None:
+        """As `replace`, but `old` stays in the graph until the next `prune`.
+
+        fx rebuilds all of a node's arguments to change one. So until then, a node with very many operands reads
+        each through a stand-in.
+        """
+        for user in [user for user in old.users if len(user.all_input_nodes) > _MANY_OPERANDS]:
+            with self.before(user):
+                stand_ins = {n: self.call(aten.alias.default, n, like=n) for n in user.all_input_nodes}
+            self._stand_ins.update(stand_ins.values())
+            substitute(user, stand_ins.__getitem__)
+        if isinstance(new, Node):
+            old.replace_all_uses_with(new)
+        for user in list(old.users):
+            substitute(user, lambda source: new if source is old else source)
+
+    def skip_stand_ins(self, node: Node) -> None:
+        while self._stand_ins and not self._stand_ins.isdisjoint(node.all_input_nodes):
+            substitute(node, lambda source: source.args[0] if source in self._stand_ins else source)
 
     def prune(self) -> None:
         """Remove dead nodes and weights. A random draw stays, because it moves the generator on."""
+        for user in dict.fromkeys(user for stand_in in self._stand_ins for user in stand_in.users):
+            self.skip_stand_ins(user)
+        self._stand_ins.clear()
         for node in reversed(self.fx.nodes):
-            has_effect = node.target is aten._assert_scalar.default or is_random(node)
-            if not node.users and node.op in ("call_function", "get_attr") and not has_effect:
+            is_dead = not node.users and node.op in ("call_function", "get_attr")
+            if is_dead and node.target is not aten._assert_scalar.default and not is_random(node):
                 self.fx.erase_node(node)
         self._sizes = {expr: node for expr, node in self._sizes.items() if node.users}
 

@@ -15,6 +15,7 @@ from kilnrt.core import sizes
 from kilnrt.torch_private import OpOverload, schema, size_hint, sympy_expr
 
 aten = torch.ops.aten
+SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
 
 def value(node: Any) -> Any:
@@ -51,9 +52,7 @@ def is_aten(node: Node) -> bool:
 def is_random(node: Node) -> bool:
     if node.target is aten.scaled_dot_product_attention.default:
         return arguments(node)["dropout_p"] > 0
-    if "train" in (given := arguments(node)) and not given["train"]:
-        return False
-    return torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
+    return isinstance(node.target, OpOverload) and _draws(node.target) and bool(arguments(node).get("train", True))
 
 
 def allows_tf32(nodes: Sequence[Node]) -> bool:
@@ -112,9 +111,8 @@ def arguments(node: Node) -> dict[str, Any]:
 
 def fill_arguments(node: Node) -> None:
     """Make every argument that can be positional so, which lets patterns index `node.args`."""
-    if isinstance(node.target, OpOverload):
+    if isinstance(node.target, OpOverload) and len(node.args) < len(names := _positional(node.target)):
         given = arguments(node)
-        names = _positional(node.target)
         node.args = tuple(given[name] for name in names)
         node.kwargs = {name: argument for name, argument in node.kwargs.items() if name not in names}
 
@@ -131,15 +129,33 @@ def ancestors(roots: Iterable[Node], stop: Callable[[Node], bool] = lambda _: Fa
     return sorted(seen)
 
 
+def descendants(nodes: Iterable[Node], is_root: Callable[[Node], Any]) -> set[Node]:
+    """The roots among `nodes`, which are in the graph's order, and all of those that depend on one."""
+    found: set[Node] = set()
+    for node in nodes:
+        if not found.isdisjoint(node.all_input_nodes) or is_root(node):
+            found.add(node)
+    return found
+
+
 def substituted(node: Node, lookup: Callable[[Node], Any]) -> tuple[Any, Any]:
     """A node's positional and keyword arguments, with what `lookup` gives in place of each input."""
     return torch.fx.map_arg((node.args, node.kwargs), lookup)
+
+
+def substitute(node: Node, lookup: Callable[[Node], Any]) -> None:
+    node.args, node.kwargs = substituted(node, lookup)
 
 
 def apply(node: Node, lookup: Callable[[Node], Any]) -> Any:
     """Call a node's op, with `lookup` giving the value of each input."""
     args, kwargs = substituted(node, lookup)
     return node.target(*args, **kwargs)  # type: ignore[operator]
+
+
+@cache
+def _draws(op: OpOverload) -> bool:
+    return torch.Tag.nondeterministic_seeded in op.tags
 
 
 @cache

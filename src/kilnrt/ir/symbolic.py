@@ -6,7 +6,7 @@ import itertools
 import math
 import random
 from collections.abc import Iterator, Mapping, Sequence
-from functools import reduce
+from functools import lru_cache, reduce
 from typing import Any
 
 import sympy
@@ -113,6 +113,11 @@ def points(dims: Sequence[Dim]) -> Iterator[dict[str, int]]:
 
 def size_range(expr: sizes.Expr, dims: Sequence[Dim]) -> tuple[int, int, int]:
     """The smallest, usual and largest value of a size, which need not grow with its dims."""
-    used = [dim for dim in dims if dim.name in sizes.dims_in(expr)]
+    names = sizes.dims_in(expr)
+    return _size_range(expr, tuple(dim for dim in dims if dim.name in names))
+
+
+@lru_cache(maxsize=4096)
+def _size_range(expr: sizes.Expr, used: tuple[Dim, ...]) -> tuple[int, int, int]:
     values = [max(sizes.evaluate(expr, point), 0) for point in points(used)]
     return min(values), sizes.evaluate(expr, {dim.name: dim.opt for dim in used}), max(values)

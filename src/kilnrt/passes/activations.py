@@ -33,5 +33,5 @@ def raise_activations(graph: Graph, keep: Selector) -> None:
             if (found := match(graph, pattern, node)) and not keep(*found[1]) and is_tensor(x := found[0]["x"]):
                 if (value(x).dtype, value(x).ndim) == (value(node).dtype, value(node).ndim):
                     with graph.before(*found[1]):
-                        node.replace_all_uses_with(graph.call(op, x, like=node, **settings))
+                        graph.redirect(node, graph.call(op, x, like=node, **settings))
                 break

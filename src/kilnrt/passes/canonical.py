@@ -13,8 +13,20 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from kilnrt.ir.graph import SYMBOLIC, Graph
-from kilnrt.ir.nodes import arguments, aten, fill_arguments, is_aten, is_op, is_size, is_tensor, is_weight, value
+from kilnrt.ir.graph import Graph
+from kilnrt.ir.nodes import (
+    SYMBOLIC,
+    arguments,
+    aten,
+    fill_arguments,
+    is_aten,
+    is_op,
+    is_size,
+    is_tensor,
+    is_weight,
+    substitute,
+    value,
+)
 from kilnrt.torch_private import is_contiguous
 
 Rule = Callable[..., Any]
@@ -29,6 +41,7 @@ def canonicalize(graph: Graph, nodes: Iterable[Node] | None = None) -> None:
         if node.target in _READS_STRIDES or (not is_aten(node) and node.target is not operator.getitem):
             _keep_layouts(graph, node)
     for node in nodes:
+        graph.skip_stand_ins(node)
         fill_arguments(node)
         with graph.before(node):
             _rewrite(graph, node)
@@ -52,10 +65,10 @@ def _is_known(graph: Graph, number: Any) -> bool:
 
 def _keep_layouts(graph: Graph, node: Node) -> None:
     """A custom op may rely on a contiguous input, which no rewrite or back end otherwise promises."""
-    for source in node.all_input_nodes:
-        if is_tensor(source) and is_contiguous(value(source)):
-            with graph.before(node):
-                node.replace_input_with(source, graph.call(aten.contiguous.default, source, like=source))
+    dense = [source for source in node.all_input_nodes if is_tensor(source) and is_contiguous(value(source))]
+    with graph.before(node):
+        kept = {source: graph.call(aten.contiguous.default, source, like=source) for source in dense}
+    substitute(node, lambda source: kept.get(source, source))
 
 
 def rule(*ops: Any) -> Callable[[Rule], Rule]:
@@ -175,7 +188,7 @@ def _split(graph: Graph, node: Node, x: Node, *_: Any) -> None:
     for user in list(node.users):
         index: Any = user.args[1]
         part = graph.call(aten.slice.Tensor, x, axis, graph.size(starts[index]), graph.size(starts[index + 1]), 1)
-        user.replace_all_uses_with(graph.reshape(part, value(user).shape, like=user) if unbinds else part)
+        graph.redirect(user, graph.reshape(part, value(user).shape, like=user) if unbinds else part)
 
 
 @rule(aten.conv1d.default, aten.conv2d.default, aten.conv3d.default, aten.conv1d.padding, aten.conv2d.padding,
@@ -255,7 +268,7 @@ def _first_result(graph: Graph, node: Node, op: Any, *args: Any) -> None:
     """An op's other results are for training, and its spelling without them has the faster kernels."""
     for user in list(node.users):
         if user.args[1] == 0:
-            user.replace_all_uses_with(graph.call(op, *args, like=user))
+            graph.redirect(user, graph.call(op, *args, like=user))
 
 
 @rule(aten._native_batch_norm_legit_no_training.default)

@@ -16,6 +16,7 @@ _MAX_GROWN_ELEMENTS = 1 << 20
 def fold_constants(graph: Graph, also: Container[Any] = ()) -> None:
     """ATen's ops fold, and those in `also`."""
     for node in graph.calls():
+        graph.skip_stand_ins(node)
         if (is_aten(node) or node.target in also) and _is_foldable(graph, node):
             name = graph.weights.derive(node, {source: str(source.target) for source in node.all_input_nodes})
             with graph.before(node):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from functools import cache, partial
 from typing import Any
 
@@ -14,6 +14,7 @@ from torch.fx import Node
 from kilnrt import torch_private
 from kilnrt.core import sizes
 from kilnrt.ir.graph import Graph
+from kilnrt.ir.inference import call_type, unshared
 from kilnrt.ir.nodes import ancestors, aten, is_computed, is_random, is_tensor, op_name, producer, substituted, value
 from kilnrt.ir.symbolic import from_sympy, points
 from kilnrt.passes.canonical import canonicalize
@@ -29,50 +30,67 @@ _MAX_LITERAL_ELEMENTS = 64
 def decompose_refused(graph: Graph, is_refused: Callable[[Node], bool], is_kept: Callable[[Node], bool]) -> None:
     """A node that stays refused gets the reason in `meta["undecomposed"]`, if there was a decomposition to try."""
     candidates = [node for node in graph.calls() if _is_op(node) and not is_kept(node) and is_refused(node)]
+    decomposer = _Decomposer(graph, is_refused)
     for node in candidates:
         if node.users:
-            _decompose(graph, node, is_refused, ())
+            decomposer.decompose(node)
     if candidates:
         graph.prune()
         fold_constants(graph)
         graph.prune()
 
 
+class _Decomposer:
+    def __init__(self, graph: Graph, is_refused: Callable[[Node], bool]) -> None:
+        self._graph, self._is_refused = graph, is_refused
+        self._traces: dict[Hashable, fx.Graph | str] = {}
+
+    def decompose(self, node: Node, outer: tuple[Any, ...] = ()) -> bool:
+        """Whether it worked. `outer` has the ops that this node is a piece of."""
+        graph = self._graph
+        if not _is_op(node) or len(outer) > _MAX_DEPTH or is_random(node):
+            return False
+        if any(map(graph.depends_on_data, (node, *node.all_input_nodes))):
+            return False
+        graph.skip_stand_ins(node)
+        for function, limit in _functions(node.target, torchs_too=node.target not in outer):
+            last = node.prev
+            try:
+                holder = _insert(graph, node, self._pieces(node, function, limit))
+                self._decompose_pieces(holder, last, (*outer, node.target))
+            except Undecomposable as error:
+                node.meta.setdefault("undecomposed", str(error))
+                _erase_between(graph, last, node)
+                continue
+            results: Any = holder.args[0]
+            graph.fx.erase_node(holder)
+            for old, new in [(node, results)] if is_tensor(node) else [(u, results[u.args[1]]) for u in node.users]:
+                graph.redirect(old, new)
+            return True
+        return False
+
+    def _pieces(self, node: Node, function: Callable[..., Any], limit: float) -> fx.Graph:
+        """Repeated layers share one trace, or the reason that there is none."""
+        key = function, call_type(node) or node
+        if key not in self._traces:
+            try:
+                self._traces[key] = _trace(self._graph, node, function, limit)
+            except Undecomposable as error:
+                self._traces[key] = str(error)
+        if isinstance(found := self._traces[key], str):
+            raise Undecomposable(found)
+        return found
+
+    def _decompose_pieces(self, holder: Node, last: Node, outer: tuple[Any, ...]) -> None:
+        """The pieces lie between `last` and the `holder` of their results."""
+        live = ancestors(holder.all_input_nodes, stop=lambda node: node <= last)
+        for piece in [node for node in live if node > last and is_computed(node) and producer(node) is node]:
+            if self._is_refused(piece) and not _is_constant(piece, last) and not self.decompose(piece, outer):
+                raise Undecomposable(piece.meta.get("undecomposed") or f"its decomposition needs {op_name(piece)}")
+
+
 def _is_op(node: Node) -> bool:
     return isinstance(node.target, torch_private.OpOverload)
-
-
-def _decompose(graph: Graph, node: Node, is_refused: Callable[[Node], bool], outer: tuple[Any, ...]) -> bool:
-    """Whether it worked. `outer` has the ops that this node is a piece of."""
-    if not _is_op(node) or len(outer) > _MAX_DEPTH or is_random(node):
-        return False
-    if any(map(graph.depends_on_data, (node, *node.all_input_nodes))):
-        return False
-    for function, limit in _functions(node.target, torchs_too=node.target not in outer):
-        last = node.prev
-        try:
-            holder = _insert(graph, node, _trace(graph, node, function, limit))
-            _decompose_pieces(graph, holder, last, is_refused, (*outer, node.target))
-        except Undecomposable as error:
-            node.meta.setdefault("undecomposed", str(error))
-            _erase_between(graph, last, node)
-            continue
-        results: Any = holder.args[0]
-        graph.fx.erase_node(holder)
-        for old, new in [(node, results)] if is_tensor(node) else [(u, results[u.args[1]]) for u in node.users]:
-            old.replace_all_uses_with(new)
-        return True
-    return False
-
-
-def _decompose_pieces(
-    graph: Graph, holder: Node, last: Node, is_refused: Callable[[Node], bool], outer: tuple[Any, ...]
-) -> None:
-    """The pieces lie between `last` and the `holder` of their results."""
-    live = ancestors(holder.all_input_nodes, stop=lambda node: node <= last)
-    for piece in [node for node in live if node > last and is_computed(node) and producer(node) is node]:
-        if is_refused(piece) and not _is_constant(piece, last) and not _decompose(graph, piece, is_refused, outer):
-            raise Undecomposable(piece.meta.get("undecomposed") or f"its decomposition needs {op_name(piece)}")
 
 
 def _is_constant(piece: Node, last: Node) -> bool:
@@ -119,8 +137,7 @@ def _trace(graph: Graph, node: Node, function: Callable[..., Any], limit: float)
         return list(results) if isinstance(results, tuple) else results
 
     # Aliases, since a trace tells its inputs apart by identity and two nodes may share one fake tensor.
-    with torch_private.faking(graph.mode):
-        fakes = [value(source).detach() if is_tensor(source) else value(source) for source in node.all_input_nodes]
+    fakes = [unshared(value(source)) for source in node.all_input_nodes]
     try:
         with torch_private.vetting_assumptions(graph.mode, partial(_require_always, graph)):
             pieces = torch_private.trace(call, fakes, graph.mode, {})
@@ -166,6 +183,7 @@ def _insert(graph: Graph, node: Node, pieces: fx.Graph) -> Node:
             elif piece.op == "call_function":
                 args, kwargs = substituted(piece, copies.__getitem__)
                 copies[piece] = graph.call(piece.target, *args, like=piece, **kwargs)
+                copies[piece].meta["val"] = unshared(value(piece))
                 added.append(copies[piece])
         results: Any = fx.map_arg(pieces.output_node().args[0], copies.__getitem__)
         if is_tensor(node):
@@ -177,6 +195,7 @@ def _insert(graph: Graph, node: Node, pieces: fx.Graph) -> Node:
             raise Undecomposable("it gives no tensor")
         holder = graph.fx.call_function(tuple, (results,))
     canonicalize(graph, added)
+    graph.skip_stand_ins(holder)
     return holder
 
 

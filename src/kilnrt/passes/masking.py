@@ -5,6 +5,7 @@ How many rows a mask selects depends on the data, so the host would have to wait
 
 from __future__ import annotations
 
+import heapq
 import math
 import operator
 from typing import Any
@@ -12,8 +13,8 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from kilnrt.ir.graph import SYMBOLIC, Graph
-from kilnrt.ir.nodes import arguments, aten, is_aten, is_multiple, is_op, is_random, is_tensor, tensors, value
+from kilnrt.ir.graph import Graph
+from kilnrt.ir.nodes import SYMBOLIC, arguments, aten, is_aten, is_multiple, is_op, is_random, is_tensor, tensors, value
 from kilnrt.passes.canonical import canonicalize
 from kilnrt.passes.selection import Selector
 
@@ -54,17 +55,21 @@ class _Selection:
             return False
         if not isinstance(self._count, torch.SymInt):
             return False
-        reached = {self._nonzero}
-        for node in graph.fx.nodes:
-            sources = reached.intersection(node.all_input_nodes)
-            if not sources:
+        reached, waiting = {self._nonzero}, sorted(self._nonzero.users)
+        while waiting:
+            node = heapq.heappop(waiting)
+            if self.nodes[-1:] == [node]:
                 continue
+            sources = reached.intersection(node.all_input_nodes)
             if is_op(node, operator.getitem) and self._is_unbound(node.args[0]):
                 self._columns[node] = node.args[1]
             elif not self._accepts(node, sources):
                 return False
             self.nodes.append(node)
-            reached |= set() if self._is_write(node) else {node}
+            if not self._is_write(node):
+                reached.add(node)
+                for user in node.users:
+                    heapq.heappush(waiting, user)
         return True
 
     def rewrite(self) -> None:

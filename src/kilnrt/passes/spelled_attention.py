@@ -60,7 +60,7 @@ def raise_attention(graph: Graph, keep: Selector) -> None:
             covered += [weights, *scores.covered]
             if not keep(*covered):
                 with graph.before(*covered):
-                    mixing.replace_all_uses_with(_attention(graph, scores, mixing))
+                    graph.redirect(mixing, _attention(graph, scores, mixing))
 
 
 def _scores(graph: Graph, node: Any, steps: int) -> _Scores | None:

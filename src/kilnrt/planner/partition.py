@@ -91,7 +91,8 @@ def arrange(graph: Graph, backends: Mapping[str, Backend], options: Options) -> 
     for group in _schedule(labels, needs, list(backends)):
         label = labels[group[0]]
         regions.append(carve(graph, "eager" if label == _HOST else label, group, results_of(group), label != _HOST))
-    if leftovers := [item for item in graph.outputs if item not in labels and item not in graph.inputs]:
+    given = {*labels, *graph.inputs}
+    if leftovers := [item for item in graph.outputs if item not in given]:
         regions.append(carve(graph, "eager", [], leftovers, not any(_is_on_host(graph, item) for item in leftovers)))
     return Partition(graph, regions, refusals)
 
