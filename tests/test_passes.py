@@ -78,7 +78,8 @@ def test_sibling_projections_merge():
 def test_dead_weights_are_not_saved(tmp_path):
     model = Function(lambda used, dead, x: (dead(x), used(x))[1], used=mlp(), dead=nn.Linear(16, 4096))
     compile_on("cpu", model, (torch.ones(1, 16),)).save(tmp_path / "model.kiln")
-    assert zipfile.ZipFile(tmp_path / "model.kiln").getinfo("weights/0.safetensors").file_size < 6000
+    members = zipfile.ZipFile(tmp_path / "model.kiln").infolist()
+    assert 0 < sum(member.file_size for member in members if member.filename.startswith("weights")) < 6000
 
 
 def test_spelled_out_ops_are_raised():

@@ -262,27 +262,6 @@ def has_quotient(number: torch.SymFloat) -> bool:
 
 
 @contextmanager
-def convolving_anywhere(operands: Sequence[Any]) -> Iterator[None]:
-    """A fake convolution chooses a library by its size, which torch 2.11 cannot do for one that the data decides."""
-    from torch._meta_registrations import meta_conv
-    from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
-    from torch.utils._python_dispatch import TorchDispatchMode
-
-    if not any(isinstance(item, torch.Tensor) and has_free_unbacked_symbols(item) for item in operands):
-        yield
-        return
-
-    class Mode(TorchDispatchMode):
-        supports_higher_order_operators = True
-
-        def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-            return (meta_conv if op is torch.ops.aten.convolution.default else op)(*args, **kwargs or {})
-
-    with Mode():
-        yield
-
-
-@contextmanager
 def tracing_any_convolution() -> Iterator[None]:
     """A fake convolution chooses a library by its size, which torch 2.11 cannot do for one that the data decides."""
     from torch._meta_registrations import meta_conv

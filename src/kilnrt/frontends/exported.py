@@ -10,6 +10,7 @@ import torch
 from torch import fx, nn
 
 from kilnrt import torch_private
+from kilnrt.core import limits
 from kilnrt.core.errors import CaptureError
 from kilnrt.core.inputs import Dim, Input
 from kilnrt.ir.nodes import apply, op_name, value
@@ -59,6 +60,7 @@ def exported_dim(name: str, low: int, hint: int, high: int | None) -> Dim:
 
 
 def from_program(program: torch.export.ExportedProgram) -> ExportedModule:
+    limits.NODES.require(len(program.graph.nodes), "The exported program", CaptureError)
     module = program.module(check_guards=False)
 
     def describe(fake: Any, example: Any) -> Any:

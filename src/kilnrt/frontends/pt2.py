@@ -6,7 +6,6 @@ to kilnrt's own JSON, whose reader accepts allow-listed ops alone.
 
 from __future__ import annotations
 
-import json
 import re
 import zipfile
 from dataclasses import astuple
@@ -16,6 +15,8 @@ from typing import Any
 import torch
 from torch import nn
 
+from kilnrt.artifact import container
+from kilnrt.core import limits
 from kilnrt.core.errors import CaptureError, summary
 from kilnrt.core.inputs import Input
 from kilnrt.frontends.exported import ExportedModule, exported_dim
@@ -49,7 +50,7 @@ class _Archive:
     def __init__(self, archive: zipfile.ZipFile) -> None:
         self._archive = archive
         self._folder = archive.namelist()[0].partition("/")[0]
-        self._program = json.loads(self._read("models/model.json"))
+        self._program = self._json("models/model.json")
         self._graph = self._program["graph_module"]["graph"]
         on_gpu = any(tensor["device"]["type"] == "cuda" for tensor in self._graph["tensor_values"].values())
         self._device = torch.device("cuda" if on_gpu and torch.cuda.is_available() else "cpu")
@@ -104,7 +105,7 @@ class _Archive:
     def _tensors(self) -> nn.Module:
         root = nn.Module()
         for folder in ("weights", "constants"):
-            config = json.loads(self._read(f"data/{folder}/model_{folder}_config.json"))["config"]
+            config = self._json(f"data/{folder}/model_{folder}_config.json")["config"]
             for key, entry in config.items():
                 if entry["use_pickle"]:
                     raise CaptureError(f"{key!r} is pickled, and unpickling can run code. Export plain tensors.")
@@ -127,6 +128,13 @@ class _Archive:
         shape, strides = ([item["as_int"] for item in meta[key]] for key in ("sizes", "strides"))
         tensor = flat.as_strided(shape, strides, meta["storage_offset"]["as_int"])
         return tensor.to(self._device if meta["device"]["type"] == self._main else "cpu")
+
+    def _json(self, member: str) -> Any:
+        subject = f"{member} in {self._archive.filename}"
+        limits.FILE_JSON.require(self._archive.getinfo(f"{self._folder}/{member}").file_size, subject, CaptureError)
+        text = self._read(member)
+        limits.NODES.require(text.count(b'"target":'), subject, CaptureError)  # Parsing takes far longer.
+        return container.parse(text, subject)
 
     def _read(self, member: str) -> bytes:
         return self._archive.read(f"{self._folder}/{member}")

@@ -43,8 +43,7 @@ def infer(node: Node, mode: torch_private.FakeTensorMode, known: dict[Hashable, 
     if key in known:
         node.meta["val"] = unshared(known[key])
         return
-    operands = list(map(value, node.all_input_nodes))
-    with torch_private.faking(mode), torch_private.whole_rnns(), torch_private.convolving_anywhere(operands):
+    with torch_private.faking(mode), torch_private.whole_rnns():
         node.meta["val"] = apply(node, value)
     if key is not None and is_tensor(node) and torch_private.is_only_a_type(value(node)):
         known[key] = value(node)
