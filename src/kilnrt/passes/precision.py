@@ -143,7 +143,7 @@ class _Caster:
             return False
         for source in map(_viewed, node.all_input_nodes):
             if is_weight(source) and _is_float(source):
-                weight = self.graph.weights.evaluate(str(source.target))
+                weight = self.graph.weights.peek(str(source.target))
                 if weight.numel() and not -limits.max <= min(weight.aminmax()) <= max(weight.aminmax()) <= limits.max:
                     return False
         return True

@@ -8,24 +8,13 @@ from typing import Any
 
 import torch
 
+from kilnrt.core.dtypes import largest
+from kilnrt.core.tolerances import LIMITS, QUANTIZED, distance, logit_distance
+from kilnrt.core.tolerances import LOSS_FACTOR as LOSS_FACTOR
 from kilnrt.ir.graph import Graph
-from kilnrt.ir.nodes import allows_tf32, ancestors, dtype_name, tensors
+from kilnrt.ir.nodes import allows_tf32, ancestors, aten, dtype_name, is_op, tensors
 from kilnrt.ir.quantization import QUANTIZE
 
-QUANTIZED = "quantized"
-# For each precision: the floor and the cap of the tolerance, as relative errors.
-LIMITS = {
-    "float64": (1e-9, 1e-6),
-    "float32": (1e-4, 1e-2),
-    "tf32": (3e-3, 3e-2),
-    "float16": (5e-3, 5e-2),
-    "bfloat16": (3e-2, 2e-1),
-    QUANTIZED: (5e-3, 2e-1),
-}
-# Between them, a program may lose this many times what the source loses at that precision.
-LOSS_FACTOR = 4
-# One element may be off by this many tolerances, relative to the largest.
-_OUTLIER_FACTOR = 20
 _STORED_ELEMENTS = 8192
 
 
@@ -63,21 +52,12 @@ class Expected:
         wanted = self.values.to(found.device)
         if found.shape != wanted.shape:
             return math.inf
-        if not (wanted.is_floating_point() or wanted.is_complex()):
-            return int((found != wanted).sum()) / max(len(wanted), 1)
-        found, wanted = (x.to(_wide(wanted.dtype)) for x in (found, wanted))
-        # A mask's "minus infinity" is often the type's lowest number, which would swamp every other element.
-        limit = torch.finfo(self.values.dtype).max / 2
-        ordinary = wanted.abs() < limit
-        if not ((found == wanted) | ((found - wanted).abs() < limit / 8) | ordinary | wanted.isnan()).all():
-            return math.inf
-        difference, wanted = (torch.where(ordinary, x, 0).abs() for x in (found - wanted, wanted))
-        if not difference.any():
-            return 0.0
-        peak = wanted.max() if wanted.any() else wanted.new_ones(())
-        spread = (difference / peak).norm() / (wanted / peak).norm().clamp(min=1)
-        error = float(torch.maximum(spread, difference.max() / peak / _OUTLIER_FACTOR))
-        return math.inf if math.isnan(error) else error
+        if limit := largest(dtype_name(wanted.dtype)):
+            found, wanted = (x.to(_wide(wanted.dtype)) for x in (found, wanted))
+        return distance(torch, found, wanted, limit)
+
+    def logit_error(self, result: Any) -> float:
+        return logit_distance(torch, result.flatten()[:: self.stride], self.values.to(result.device))
 
 
 def _wide(dtype: torch.dtype) -> torch.dtype:
@@ -103,3 +83,14 @@ def exact_results(graph: Graph) -> list[bool]:
         return not any(t.is_floating_point() or t.is_complex() for node in nodes for t in tensors(node))
 
     return list(map(is_exact, graph.outputs))
+
+
+def sigmoid_results(graph: Graph) -> tuple[int, ...]:
+    """The positions of the results that a sigmoid gives."""
+
+    def is_sigmoid(node: Any) -> bool:
+        while is_op(node, aten.reshape.default, aten.permute.default, aten.slice.Tensor):
+            node = node.args[0]
+        return is_op(node, aten.sigmoid.default)
+
+    return tuple(index for index, output in enumerate(graph.outputs) if is_sigmoid(output))

@@ -13,9 +13,10 @@ import torch
 
 from kilnrt.core.errors import VerificationError
 from kilnrt.core.signature import Signature, Sizes
+from kilnrt.core.synthetic import Fill
+from kilnrt.core.tolerances import LIMITS, QUANTIZED, allowed_error, sigmoid_error
 from kilnrt.ir.tensors import placed
-from kilnrt.planner.accuracy import LIMITS, LOSS_FACTOR, QUANTIZED, Expected
-from kilnrt.planner.synthetic import Fill
+from kilnrt.planner.accuracy import Expected
 from kilnrt.reports.report import CheckReport
 
 _REPEATS, _REPEAT_SECONDS = 32, 0.5
@@ -41,7 +42,10 @@ class Mismatch(VerificationError):
 
 @dataclass
 class Checks:
-    """The first of `checks` is at the usual sizes. `exact` says which results must match to the bit."""
+    """The first of `checks` is at the usual sizes. `exact` says which results must match to the bit.
+
+    `sigmoids` has the positions of those that a sigmoid gives.
+    """
 
     signature: Signature
     reference: str
@@ -51,6 +55,7 @@ class Checks:
     checks: list[Check]
     draws_random: bool = False
     advice: str = ""
+    sigmoids: tuple[int, ...] = ()
 
     @property
     def usual(self) -> list[Check]:
@@ -72,24 +77,28 @@ class Checks:
         kind = "the example" if check.seed is None else f"synthetic data (seed {check.seed})"
         return f"{kind} at {self.signature.sizes_text(check.sizes)}" if check.sizes else kind
 
+    def error(self, index: int, expected: Expected, result: Any) -> float:
+        error = expected.error(result)
+        if index not in self.sigmoids:
+            return error
+        return sigmoid_error(self.precision, error, partial(expected.logit_error, result))
+
     def verify(self, check: Check, run: Callable[[list[Any], Sizes], list[Any]], device: torch.device) -> CheckReport:
         with same_draws(self.draws_random):
             results = run(placed(check.inputs(), self.signature, device), check.sizes)
-        floor, cap = LIMITS[self.precision]
         reports = []
         for index, name in enumerate(self.names):
             if mismatch := check.expected[index].mismatch(results[index]):
                 raise Mismatch(f"on {self.label(check)}, {name} {mismatch}", check)
-            error, tolerance = (check.expected[index].error(results[index]), 0.0 if self.exact[index] else floor)
-            if tolerance and error > floor:
-                tolerance = min(max(LOSS_FACTOR * check.losses()[index], floor), cap)
+            error = self.error(index, check.expected[index], results[index])
+            tolerance = allowed_error(self.precision, self.exact[index], error, lambda: check.losses()[index])  # noqa: B023
             if error > tolerance:
                 raise Mismatch(
                     f"on {self.label(check)}, {name} is off by {error:.1e}, where {tolerance:.1e} is allowed", check
                 )
             reports.append(CheckReport(self.label(check), error, tolerance))
         check.errors = tuple(report.error for report in reports)
-        nothing_returned = CheckReport(self.label(check), 0.0, floor)
+        nothing_returned = CheckReport(self.label(check), 0.0, LIMITS[self.precision][0])
         return max(reports, key=lambda report: report.error / (report.tolerance or 1), default=nothing_returned)
 
     def verify_again_and_again(self, run: Callable[[list[Any], Sizes], list[Any]], device: torch.device) -> None:
