@@ -5,6 +5,7 @@ from __future__ import annotations
 import mmap
 import tempfile
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,15 +19,15 @@ class Spool:
     """Write everything, then call `mapped`. The file goes when the last view of it does."""
 
     def __init__(self) -> None:
-        self._file = tempfile.TemporaryFile()  # noqa: SIM115
+        self._failure: FileError | None = None
+        with self._writing():
+            self._file = tempfile.TemporaryFile()  # noqa: SIM115
 
     def write(self, data: Any) -> int:
-        try:
+        with self._writing():
             count = self._file.write(data)
             self._file.flush()
-            return count
-        except OSError as error:
-            raise FileError(f"Cannot write to {tempfile.gettempdir()}: {error.strerror}. Set TMPDIR.") from error
+        return count
 
     def append(self, data: Any) -> int:
         """Write at an aligned offset, and return it."""
@@ -36,8 +37,21 @@ class Spool:
         return offset
 
     def mapped(self) -> mmap.mmap:
+        """Raises if any write failed. TensorRT ignores that, and calls its cut-off engine a success."""
+        if self._failure:
+            raise self._failure
         with self._file as file:
             return mmap.mmap(file.fileno(), 0)
+
+    @contextmanager
+    def _writing(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            self._failure = FileError(
+                f"Cannot write to {tempfile.tempdir or 'any folder'}: {error.strerror}. Set TMPDIR."
+            )
+            raise self._failure from error
 
 
 def release(data: Any) -> None:
