@@ -17,6 +17,7 @@ from kilnrt.backends.fused.packing import pack_narrow_convolutions
 from kilnrt.backends.fused.tuning import Tuner
 from kilnrt.core.errors import BuildError
 from kilnrt.ir.graph import Graph
+from kilnrt.ir.quantization import QUANTIZE
 from kilnrt.ir.region import Region
 from kilnrt.passes.constants import fold_constants
 from kilnrt.runtime.kernels import KernelStep
@@ -26,6 +27,7 @@ _OLDEST_CAPABILITY = 80
 
 class FusedBackend(Backend):
     def prepare(self, graph: Graph) -> None:
+        fold_constants(graph, also=[QUANTIZE])  # A product finds a weight's format and scales in its recipe.
         rewrite_enlargements(graph)
         pack_narrow_convolutions(graph)
         fold_constants(graph)

@@ -9,9 +9,17 @@ import torch
 
 from kilnrt.backends.fused.source import Term, Writer
 from kilnrt.ir.nodes import aten
+from kilnrt.ir.quantization import QUANTIZE, RANGES
 
 _SIGMOID = "tl.sigmoid({0})"
 _HARD_SIGMOID = "tl.minimum(tl.maximum({0} * 0.16666666666666666 + 0.5, 0.0), 1.0)"
+# Adding 1.5 times 2**23 leaves the nearest integer in the lowest bits.
+_ROUND_INT8 = "({0} + 12582912.0).to(tl.int32, bitcast=True).to(tl.int8)"
+# The assembler makes two instructions of these six. The braces pass through `format` twice.
+_PACK_INT8 = (
+    "{{{{ .reg .s32 a, b, c, d; cvt.rni.s32.f32 a, $1; cvt.rni.s32.f32 b, $2; cvt.rni.s32.f32 c, $3; "
+    "cvt.rni.s32.f32 d, $4; cvt.pack.sat.s8.s32.b32 c, d, c, 0; cvt.pack.sat.s8.s32.b32 $0, b, a, c; }}}}"
+)
 
 # Operands have the result's type. A comparison that fails for NaN keeps the NaN, as torch does.
 ARITHMETIC: dict[Any, str] = {
@@ -74,6 +82,15 @@ def _gelu(writer: Writer, x: Term, dtype: torch.dtype, approximate: str = "none"
     return writer.let("0.5 * {0} * {1} + 0.5 * {0}", x, _tanh(writer, inner, dtype))
 
 
+def quantized(writer: Writer, steps: Term, format: str) -> Term:
+    """In the format's own type: the nearest value, or the even one of two, up to the ends of its range."""
+    if format == "int8" and writer.capability:
+        return writer.let(f'tl.inline_asm_elementwise("{_PACK_INT8}", "=r,f,f,f,f", [{{0}}], tl.int8, True, 4)', steps)
+    if not writer.capability:  # The GPU's conversions saturate by themselves.
+        steps = writer.let(ARITHMETIC[aten.hardtanh.default], steps, *map(float, RANGES[format]))
+    return writer.let(_ROUND_INT8 if format == "int8" else "{0}.to(tl.float8e4nv)", steps)
+
+
 FUNCTIONS: dict[Any, Callable[..., Term]] = {aten.tanh.default: _tanh, aten.gelu.default: _gelu}
 SELECTIONS = (
     aten.where.self,
@@ -83,4 +100,4 @@ SELECTIONS = (
     aten.masked_fill.Scalar,
 )
 OTHERS = (aten._to_copy.default, aten.clamp.default, aten.clamp.Tensor, aten.isinf.default, aten.pow.Tensor_Scalar)
-ELEMENTWISE = frozenset((*ARITHMETIC, *COMPARISONS, *LOGIC, *FUNCTIONS, *SELECTIONS, *OTHERS))
+ELEMENTWISE = frozenset((*ARITHMETIC, *COMPARISONS, *LOGIC, *FUNCTIONS, *SELECTIONS, *OTHERS, QUANTIZE))

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import heapq
 import math
+from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -11,7 +13,7 @@ from torch.fx import Node
 
 from kilnrt.backends.fused.elementwise import ELEMENTWISE
 from kilnrt.backends.fused.packing import PACKED
-from kilnrt.backends.fused.source import ceil_div, power_of_two, product
+from kilnrt.backends.fused.source import EIGHT_BITS, ceil_div, power_of_two, product
 from kilnrt.backends.fused.support import (
     ATTENTION,
     GATHERS,
@@ -19,6 +21,7 @@ from kilnrt.backends.fused.support import (
     MEANS,
     NORMS,
     SOFTMAX,
+    has_one_scale,
     is_product,
     is_window,
     is_zero_padding,
@@ -51,8 +54,7 @@ class _Fusion:
 
     def run(self) -> Schedule:
         for node in reversed(self.region.nodes):  # Of two products that meet in a sum, the later one takes it.
-            if is_product(node):
-                task = self._with_epilogue(node)
+            if task := self._with_epilogue(node) if is_product(node) else self._quantizing_attention(node):
                 self.tasks[task.root] = task
                 self.claimed.update((node, *task.accumulators, *task.chain))
         self.kept.update(self.tasks)
@@ -82,6 +84,11 @@ class _Fusion:
         gated = self._longest_chain(node, halves, axis) if halves else None
         return gated or self._longest_chain(node, (node,), axis) or Task("product", node, node, axis, (node,))
 
+    def _quantizing_attention(self, node: Node) -> Task | None:
+        """Attention's epilogue quantises its result for the next product."""
+        task = self._longest_chain(node, (node,), 3) if is_op(node, ATTENTION) else None
+        return replace(task, kind="attention") if task and has_one_scale(task.root) else None
+
     def _gate_halves(self, node: Any) -> tuple[Node, ...]:
         """The two halves of a merged projection, as a gated layer has."""
         width, rank = value(node).shape[-1], value(node).ndim
@@ -96,23 +103,33 @@ class _Fusion:
     def _longest_chain(self, node: Node, accumulators: tuple[Node, ...], axis: Any) -> Task | None:
         best, shape = None, self.graph.shape(accumulators[0])
         chain: list[Node] = []
-        waiting = sorted({user for member in accumulators for user in member.users})
-        while waiting and len(chain) < _MAX_DEPTH:
-            user = heapq.heappop(waiting)
-            if user not in self.inside or user in self.claimed:
+        for user, is_only in self._uses(accumulators):
+            if user in self.claimed:
                 break
-            if is_op(user, aten.reshape.default, aten.permute.default) and not waiting:
-                axis, shape = follow_axis(self.graph, user, axis), self.graph.shape(user)
+            if is_op(user, aten.reshape.default, aten.permute.default) and is_only:
+                joins_heads = is_op(node, ATTENTION) and is_op(user, aten.reshape.default) and axis == len(shape) - 1
+                shape = self.graph.shape(user)
+                axis = len(shape) - 1 if joins_heads else follow_axis(self.graph, user, axis)
             elif user.target not in ELEMENTWISE or self.graph.shape(user) != shape:
                 break
             if axis is None:
                 break
             chain.append(user)
-            if not waiting and (user.target in ELEMENTWISE or user in self.outputs):
+            if is_only and (user.target in ELEMENTWISE or user in self.outputs):
                 best = Task("product", node, user, axis, accumulators, tuple(chain))
+            if is_only and has_one_scale(user):  # Its steps are the smallest form in which to store the value.
+                break
+        return best
+
+    def _uses(self, values: tuple[Node, ...]) -> Iterator[tuple[Node, bool]]:
+        """What depends on `values`, in order, each with whether all of their uses pass through it."""
+        waiting = sorted({user for member in values for user in member.users})
+        for _ in range(_MAX_DEPTH):
+            if not waiting or (user := heapq.heappop(waiting)) not in self.inside:
+                return
+            yield user, not waiting
             for later in set(user.users).difference(waiting):
                 heapq.heappush(waiting, later)
-        return best
 
     def _base(self, node: Any) -> Any:
         while is_op(node, *VIEWS) and node in self.inside and node not in self.kept:
@@ -122,7 +139,7 @@ class _Fusion:
     def _choose_kept(self) -> None:
         for node in self.region.nodes:
             reads: Any = []
-            if is_op(node, ATTENTION, SOFTMAX, aten.any.default, *MEANS):
+            if is_op(node, ATTENTION, SOFTMAX, aten.any.default, *MEANS) and node not in self.claimed:
                 self.kept.add(node)
             if is_op(node, ATTENTION):
                 long = usual_count(self.graph, self.graph.shape(node)[2:3]) > _MAX_INLINE_QUERIES
@@ -175,17 +192,11 @@ class _Fusion:
 
     def _uses_meet(self, node: Node) -> bool:
         """Whether elementwise ops lead all uses of a value to one, so that a kernel computes it once for them all."""
-        waiting = sorted(node.users)
-        for _ in range(_MAX_DEPTH):
-            user = heapq.heappop(waiting)
-            if user not in self.inside or user.target not in ELEMENTWISE:
+        for user, is_only in self._uses((node,)):
+            if user.target not in ELEMENTWISE or self.graph.shape(user) != self.graph.shape(node):
                 return False
-            if self.graph.shape(user) != self.graph.shape(node) or (waiting and user in self.kept):
-                return False
-            if not waiting:
-                return True
-            for later in set(user.users).difference(waiting):
-                heapq.heappush(waiting, later)
+            if is_only or user in self.kept:
+                return is_only
         return False
 
     def _add_task(self, node: Node) -> None:
@@ -200,13 +211,15 @@ class _Fusion:
             task = Task("mean", node, node, 1)
         else:
             task = Task("pointwise", node, node, rank - 1 if node in self.outputs else self._inner_axis(node))
-        order = (0, 2, 1, 3) if task.kind == "attention" else (*(a for a in range(rank) if a != task.axis), task.axis)
+        order = (0, 2, 1, 3) if is_op(node, ATTENTION) else (*(a for a in range(rank) if a != task.axis), task.axis)
         self._store(node, tuple(range(rank)) if node in self.outputs or not rank else order)
         self.tasks[node] = task
         self.result.tasks.append(task)
 
     def _store(self, node: Node, order: tuple[int, ...]) -> None:
-        self.result.stored[node] = Stored(Buffer(value(node).dtype, product(self.graph.shape(node))), order)
+        is_inner = node in self.inside and node not in self.outputs
+        dtype = EIGHT_BITS[str(node.args[2])] if is_inner and has_one_scale(node) else value(node).dtype
+        self.result.stored[node] = Stored(Buffer(dtype, product(self.graph.shape(node))), order)
 
     def _inner_axis(self, node: Any) -> int:
         """The axis along which a value's inputs lie in memory, and so the one to read it along."""

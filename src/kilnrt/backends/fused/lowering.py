@@ -10,11 +10,14 @@ import torch.nn.functional as F
 from torch.fx import Node
 
 from kilnrt.backends.fused.fusion import schedule
-from kilnrt.backends.fused.kernels import attention, mean, pointwise, preloading, product_tiles, search
+from kilnrt.backends.fused.kernels import attention, mean, pointwise, product_tiles, search
+from kilnrt.backends.fused.kernels.persistent import Persistent
+from kilnrt.backends.fused.kernels.preloading import Preloading
+from kilnrt.backends.fused.kernels.product import Generator
 from kilnrt.backends.fused.kernels.tiles import Gpu, Tile
 from kilnrt.backends.fused.source import Kernel, is_hopper_or_later
 from kilnrt.backends.fused.support import NORMS
-from kilnrt.backends.fused.tasks import Buffer, Task
+from kilnrt.backends.fused.tasks import Buffer, Schedule, Task
 from kilnrt.ir.nodes import ancestors, dtype_name, is_computed, value
 from kilnrt.ir.outline import outline
 from kilnrt.ir.region import Region
@@ -23,8 +26,15 @@ from kilnrt.runtime.kernels import KernelLayout, Launch
 
 _ALIGNMENT = 256
 _MAX_PREFETCH_BYTES = 12 << 20  # More would push the activations out of L2.
+
+
+def _product(schedule: Schedule, task: Task, tile: Tile, gpu: Gpu) -> Kernel:
+    template = Persistent if tile.teams else Preloading if tile.preloads else Generator
+    return template(schedule, task, tile, gpu).kernel()
+
+
 _TEMPLATES: dict[str, tuple[Callable[..., list[Tile]], Callable[..., Kernel]]] = {
-    "product": (product_tiles.candidates, preloading.generate),
+    "product": (product_tiles.candidates, _product),
     "attention": (attention.candidates, attention.generate),
     "mean": (mean.candidates, mean.generate),
     "any": (search.candidates, search.generate),

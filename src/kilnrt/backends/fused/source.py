@@ -33,7 +33,11 @@ TYPES = {
     torch.int32: ("i32", "tl.int32"),
     torch.int64: ("i64", "tl.int64"),
     torch.bool: ("i1", "tl.int1"),
+    torch.int8: ("i8", "tl.int8"),
+    torch.float8_e4m3fn: ("fp8e4nv", "tl.float8e4nv"),
 }
+EIGHT_BITS = {"int8": torch.int8, "fp8": torch.float8_e4m3fn}
+"""How each quantised format is stored. No node has these types."""
 
 
 @dataclass(frozen=True)
@@ -105,6 +109,11 @@ class Writer:
         self._pointers: dict[Any, tuple[str, torch.dtype]] = {}
         self._sizes: dict[Expr, Term] = {}
         self._matrices: dict[tuple[Matrix, str], str] = {}
+        self.loaded: dict[str, torch.dtype] = {}
+
+    @property
+    def statements(self) -> list[tuple[str, Term]]:
+        return [(text, term) for (text, _), term in self._statements.items()]
 
     def let(self, template: str, *operands: Any, tags: Iterable[str] = (), bounded: bool = True) -> Term:
         """Name an expression, once. Unless `bounded` is false, it is valid only where its operands are."""
@@ -124,12 +133,17 @@ class Writer:
 
         They are masked and not clamped: many reads of the last row would queue at one slice of the L2 cache.
         """
-        return self._bounded(self.let(f"{{}} + tl.arange(0, {count})[:, None]", start, tags=tags), tile or count, limit)
+        return self.bounded(self.let(f"{{}} + tl.arange(0, {count})[:, None]", start, tags=tags), tile or count, limit)
 
     def columns(self, start: Index, count: int, limit: Index, *tags: str, tile: int | None = None) -> Term:
         """Positions across a tile."""
         positions = self.let(f"{{}} + tl.arange(0, {count})[None, :]", start, tags=(COLUMNS, *tags))
-        return self._bounded(positions, tile or count, limit)
+        return self.bounded(positions, tile or count, limit)
+
+    def bounded(self, positions: Term, count: int, limit: Index) -> Term:
+        if isinstance(limit, int) and limit % count == 0:
+            return positions
+        return Term(self, positions.name, positions.tags, (self.let("{} < {}", positions, limit),))
 
     def size(self, expr: Expr) -> Index:
         return expr if isinstance(expr, int) else self._sizes.setdefault(expr, self.given(f"size{len(self._sizes)}"))
@@ -149,15 +163,17 @@ class Writer:
     def load(self, buffer: Any, dtype: torch.dtype, offset: Index, guards: Iterable[Term], *tags: str) -> Term:
         """Zero outside of the bounds and guards."""
         address = self.address(buffer, dtype, offset)
-        if mask := self.mask((*address.bounds, *guards)):
-            return self.let("tl.load({}, {}, 0)", address, mask, tags=tags or [WEIGHT], bounded=False)
-        return self.let("tl.load({})", address, tags=tags or [WEIGHT], bounded=False)
+        mask, zero = self.mask((*address.bounds, *guards)), 0.0 if dtype.is_floating_point else 0
+        template = "tl.load({}, {}, {})" if mask else "tl.load({})"
+        term = self.let(template, address, mask, zero, tags=tags or [WEIGHT], bounded=False)
+        self.loaded[term.name] = dtype
+        return term
 
-    def matrix(self, buffer: Any, dtype: torch.dtype, shape: tuple[Expr, int], rows: int, columns: int) -> str:
-        """A plain matrix, of which the copy engine reads tiles of `rows` by `columns`. It gives zeros outside."""
+    def matrix(self, buffer: Any, dtype: torch.dtype, shape: Any, strides: tuple[int, ...], box: list[int]) -> str:
+        """Memory of which the copy engine reads tiles of the size `box`. It gives zeros outside."""
         self.pointer(buffer, dtype)
-        matrix = Matrix(list(self._pointers).index(buffer), shape, (shape[1], 1))
-        key = matrix, f"tensordesc<{TYPES[dtype][0]}[{rows},{columns}]>"
+        matrix = Matrix(list(self._pointers).index(buffer), shape, strides)
+        key = matrix, f"tensordesc<{TYPES[dtype][0]}[{','.join(map(str, box))}]>"
         return self._matrices.setdefault(key, f"matrix{len(self._matrices)}")
 
     def store(self, buffer: Any, dtype: torch.dtype, offset: Index, content: Term, guards: Iterable[Term]) -> None:
@@ -212,11 +228,6 @@ class Writer:
                 needed_sooner.update(_VARIABLE.findall(text))
             sections[place].insert(0, text if text.startswith("tl.store") else f"{term} = {text}")
         return sections
-
-    def _bounded(self, positions: Term, count: int, limit: Index) -> Term:
-        if isinstance(limit, int) and limit % count == 0:
-            return positions
-        return Term(self, positions.name, positions.tags, (self.let("{} < {}", positions, limit),))
 
 
 def is_hopper_or_later(capability: int | None) -> bool:

@@ -9,10 +9,11 @@ import torch
 from torch.fx import Node
 
 from kilnrt.backends.fused import elementwise
-from kilnrt.backends.fused.source import TYPES, product
+from kilnrt.backends.fused.source import EIGHT_BITS, TYPES, product
 from kilnrt.backends.fused.views import VIEWS
 from kilnrt.ir.graph import Graph
 from kilnrt.ir.nodes import arguments, aten, dtype_name, is_op, is_size, is_tensor, is_weight, value
+from kilnrt.ir.quantization import QUANTIZE
 from kilnrt.ir.symbolic import size_range
 
 ATTENTION = aten.scaled_dot_product_attention.default
@@ -43,6 +44,11 @@ def is_product(node: Node) -> bool:
     return is_op(node, aten.linear.default, aten.convolution.default) and not is_depthwise(node)
 
 
+def has_one_scale(node: Any) -> bool:
+    """Whether a node quantises with a single, constant scale, so that its result can be stored in 8 bits."""
+    return is_op(node, QUANTIZE) and is_weight(node.args[1]) and value(node.args[1]).numel() == 1
+
+
 def is_zero_padding(node: Any) -> bool:
     return is_op(node, aten.constant_pad_nd.default) and node.args[2] == 0
 
@@ -61,7 +67,7 @@ def refusal(graph: Graph, node: Node) -> str | None:
             continue
         if not is_tensor(item):
             return "it takes a number that is no size"
-        if value(item).dtype not in TYPES or value(item).dtype == torch.float64:
+        if value(item).dtype not in TYPES or value(item).dtype in (torch.float64, *EIGHT_BITS.values()):
             return f"no template computes in {dtype_name(value(item).dtype)}"
         shape = graph.shape(item)
         ranges = [(s, s, s) if isinstance(s, int) else size_range(s, graph.signature.dims) for s in shape]

@@ -9,6 +9,7 @@ from typing import Any, Literal
 import torch
 from torch.fx import Node
 
+from kilnrt.backends.fused.source import EIGHT_BITS
 from kilnrt.core.sizes import Expr
 from kilnrt.ir.graph import Graph
 
@@ -77,6 +78,10 @@ class Schedule:
 
     def weight(self, node: Any) -> torch.Tensor:
         return self.graph.weights.evaluate(str(node.target))
+
+    def is_quantized(self, node: Node) -> bool:
+        """Whether memory holds a node's steps in 8 bits, in place of its values."""
+        return node in self.stored and self.stored[node].buffer.dtype in EIGHT_BITS.values()
 
     def constant(self, key: Any, dtype: torch.dtype, make: Callable[[], torch.Tensor]) -> Buffer:
         return self.constants.setdefault(key, Buffer(dtype, 0, make))

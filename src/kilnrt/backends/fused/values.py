@@ -18,6 +18,7 @@ from kilnrt.backends.fused.support import FILLS, NORMS, is_depthwise, is_window,
 from kilnrt.backends.fused.tasks import Schedule, Sums, Task
 from kilnrt.backends.fused.views import VIEWS, Indexer
 from kilnrt.ir.nodes import arguments, aten, is_op, is_size, is_weight, value
+from kilnrt.ir.quantization import QUANTIZE
 
 Guards = tuple[Term, ...]
 """Conditions outside of which an index may be anything, so that nothing must be loaded there."""
@@ -32,6 +33,8 @@ class Values(Indexer):
         super().__init__(schedule.graph, writer)
         self.schedule, self.task = schedule, task
         self._known: dict[Any, Term] = {}
+        self.steps: dict[Term, Term] = {}
+        """The 8 bits behind each result of the quantising op."""
 
     def at(self, node: Any, index: Sequence[Index], guards: Guards = ()) -> Term:
         """A float comes back as FP32."""
@@ -43,6 +46,8 @@ class Values(Indexer):
     def _generate(self, node: Any, index: Sequence[Index], guards: Guards) -> Term:
         if self.is_in_memory(node):
             loaded = self._load(node, index, guards)
+            if self.schedule.is_quantized(node):
+                return self._dequantized(loaded, self.at(node.args[1], self.broadcast(index, node.args[1])))
             return self.convert(loaded, value(node).dtype, working_type(value(node).dtype))
         if is_op(node, *VIEWS):
             return self.at(node.args[0], self.into(node, index), guards)
@@ -53,10 +58,10 @@ class Values(Indexer):
         rule = Values._norm if is_op(node, *NORMS) else Values._window if is_window(node) else _RULES[node.target]
         return rule(self, node, list(index), guards)
 
-    def narrow(self, node: Node, index: Sequence[Index], guards: Guards = ()) -> Term:
-        """In the node's own type, as an operand of `tl.dot`. A plain load stays one, so that Triton pipelines it."""
+    def narrow(self, node: Node, index: Sequence[Index], guards: Guards = (), steps: bool = False) -> Term:
+        """In the node's own type or as its `steps`, for `tl.dot`. A plain load stays one, so Triton pipelines it."""
         node, index = self.through_views(node, index)
-        if self.is_in_memory(node):
+        if self.is_in_memory(node) and steps == self.schedule.is_quantized(node):
             return self._load(node, index, guards)
         if is_zero_padding(node):
             inside = self._unpadded(node, index := list(index))
@@ -115,6 +120,11 @@ class Values(Indexer):
             own = value(node.args[0]).dtype
             return let("tl.abs({}) == {}", self.rounded(operand(node.args[0], own), own), math.inf)
         result = operand(node.args[0])
+        if op is QUANTIZE:
+            scale = operand(node.args[1])
+            steps = elementwise.quantized(self.writer, result * let("1 / {}", scale), node.args[2])
+            self.steps[result := self._dequantized(steps, scale)] = steps
+            return result
         if op is aten._to_copy.default:
             return self.rounded(result, dtype)
         if op is aten.pow.Tensor_Scalar:
@@ -128,6 +138,19 @@ class Values(Indexer):
                 )
             return result
         return let((elementwise.ARITHMETIC | elementwise.LOGIC)[op], *map(operand, node.args))
+
+    def along_chain(self, known: dict[Node, Term], index: Sequence[Index]) -> tuple[Term, Sequence[Index]]:
+        """The task's root and its index, from what its accumulators hold at `index`."""
+
+        def fetch(operand: Node) -> Term:
+            return known.get(operand) or self.at(operand, self.broadcast(index, operand))
+
+        for node in self.task.chain:
+            if is_op(node, *VIEWS):
+                known[node], index = known[node.all_input_nodes[0]], self.out_of(node, index)
+            else:
+                known[node] = self.compute(node, fetch)
+        return known[self.task.root], index
 
     def rounded(self, term: Term, dtype: torch.dtype) -> Term:
         wide = working_type(dtype)
@@ -175,6 +198,9 @@ class Values(Indexer):
                 guards.append(self._within(position[axis], 0, self.writer.size(shape[2 + axis])))
         return position, tuple(guards)
 
+    def _dequantized(self, steps: Term, scale: Term) -> Term:
+        return self.writer.let("{}.to(tl.float32) * {}", steps, scale)
+
     def _within(self, position: Index, low: Index, high: Index) -> Term:
         position = self.number(position, torch.int32)
         return self.writer.let("({0} >= {1}) & ({0} < {2})", position, low, high, bounded=False)
@@ -184,7 +210,8 @@ class Values(Indexer):
         if is_weight(node):
             buffer = self.schedule.constant(node.target, dtype, lambda: self.schedule.weight(node))
             return self.writer.load(buffer, dtype, offset, guards)
-        return self.writer.load(self.schedule.stored[node].buffer, dtype, offset, guards, DATA)
+        buffer = self.schedule.stored[node].buffer
+        return self.writer.load(buffer, buffer.dtype, offset, guards, DATA)
 
     def _norm(self, node: Any, index: list[Index], guards: Guards) -> Term:
         given, (mean, scale) = arguments(node), self.row_statistics(node, index, guards)

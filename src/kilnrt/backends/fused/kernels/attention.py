@@ -85,7 +85,8 @@ def generate(schedule: Schedule, task: Task, tile: Tile, gpu: Gpu) -> Kernel:
         scores = let("tl.where({}, {}, {})", writer.mask(visible), scores, -math.inf)
     padded = max(power_of_two(value_width), 16)
     column = writer.columns(0, padded, value_width)
-    write(values, writer.given("attended", LATE), [sample, head, row, column], row, column, 0, padded)
+    result, index = values.along_chain({task.node: writer.given("attended", LATE)}, [sample, head, row, column])
+    write(values, result, index, row, column, 0, padded)
     one_step = isinstance(keys, int) and keys <= tile.columns
     end = (
         let("tl.minimum({}, {})", keys, (part + 1) * tile.rows)

@@ -1,7 +1,7 @@
 """The two sides of a product: where its input lies, and its weights as a kernel wants them.
 
 A norm in front of a linear layer costs no pass of its own: its gain is folded into the weights, and the
-epilogue finishes it.
+epilogue finishes it. Where both sides are quantised alike, the product is in 8 bits and the epilogue scales it.
 """
 
 from __future__ import annotations
@@ -20,6 +20,7 @@ from kilnrt.backends.fused.support import NORMS
 from kilnrt.backends.fused.tasks import Buffer, Schedule, Task
 from kilnrt.backends.fused.views import VIEWS, Indexer, groups
 from kilnrt.ir.nodes import allows_tf32, arguments, aten, is_op, value
+from kilnrt.ir.quantization import QUANTIZE, nearest
 
 _WEIGHT_ALIGNMENT = 16
 
@@ -56,6 +57,12 @@ class Product:
         while is_op(base, *VIEWS) and base not in schedule.stored:
             base = base.args[0]
         self.norm = base if is_op(base, *NORMS) and base not in schedule.stored else None
+        self._base = base
+        self._recipe: Any = self.graph.weights.nodes[self.weight.target]
+        self.is_quantized = schedule.is_quantized(base) and _has_row_scales(self._recipe, base.args[2])
+        if self.is_quantized:
+            self.dtype = schedule.stored[base].buffer.dtype
+        self.sum_dtype = torch.int32 if self.dtype == torch.int8 else torch.float32
         # The sum runs along the input's memory: channels first, or for a plain NCHW image the window's rows.
         stored = schedule.stored.get(self.source)
         self.channels_inner = stored is None or stored.order[-1] == 1 or math.prod(self.window) == 1
@@ -95,13 +102,24 @@ class Product:
         stored = self.schedule.stored[node]
         order = [axis for axis in stored.order if self.graph.shape(node)[axis] != 1]
         rows, inner = order[: -len(summed)], order[-len(summed) :]
-        return PlainInput(node, stored.buffer, rows, views) if inner == summed else None
+        fits = inner == summed and stored.buffer.dtype == self.dtype
+        return PlainInput(node, stored.buffer, rows, views) if fits else None
 
     def weights(self) -> Buffer:
         def make() -> torch.Tensor:
             return F.pad(self._folded_weights(), (0, self.padded_depth - self.depth))
 
-        return self.schedule.constant((self.weight.target, self.norm, self.channels_inner), self.dtype, make)
+        key = self.weight.target, self.norm, self.channels_inner, self.dtype
+        return self.schedule.constant(key, self.dtype, make)
+
+    def scales(self) -> Buffer:
+        """What one step of the input times one step of the weights is worth, in each column."""
+
+        def make() -> torch.Tensor:
+            of_weights = self.graph.weights.evaluate(self._recipe.args[1].name).float().flatten()
+            return (self.schedule.weight(self._base.args[1]).float().flatten() * of_weights).expand(len(value(self.weight)))
+
+        return self.schedule.constant((self.node, "scales"), torch.float32, make)
 
     def weight_sums(self) -> Buffer:
         """What the product gives for a row of ones, and so what a row's mean adds to it."""
@@ -118,12 +136,21 @@ class Product:
         return self.schedule.constant((self.node, "shifts"), torch.float32, make) if self.bias or norm_bias else None
 
     def _folded_weights(self) -> torch.Tensor:
-        weight = self.schedule.weight(self.weight)
+        if self.is_quantized:
+            plain, scale = (self.graph.weights.evaluate(recipe.name).float() for recipe in self._recipe.args[:2])
+            weight = nearest(plain / scale, self._recipe.args[2])
+        else:
+            weight = self.schedule.weight(self.weight)
         if gain := self.norm and arguments(self.norm)["weight"]:
             weight = (weight.float() * self.schedule.weight(gain)).to(self.dtype)
         if self.dtype == torch.float32 and uses_tf32(self.node):
             weight = _for_tf32(weight)
         return (weight.movedim(1, -1) if self.channels_inner else weight).flatten(1)
+
+
+def _has_row_scales(recipe: Any, format: str) -> bool:
+    """Whether a weight is quantised in `format`, with scales that stay the same along the sum."""
+    return is_op(recipe, QUANTIZE) and recipe.args[2] == format and math.prod(value(recipe.args[1]).shape[1:]) == 1
 
 
 def _for_tf32(weight: torch.Tensor) -> torch.Tensor:

@@ -13,11 +13,10 @@ from torch.fx import Node
 
 from kilnrt.backends.fused.kernels.operands import Product, uses_tf32
 from kilnrt.backends.fused.kernels.tiles import Gpu, Tile, write
-from kilnrt.backends.fused.source import DATA, LATE, LOOP, Index, Kernel, Term, Writer, ceil_div, product
+from kilnrt.backends.fused.source import DATA, LATE, LOOP, TYPES, Index, Kernel, Term, Writer, ceil_div, product
 from kilnrt.backends.fused.tasks import Buffer, Schedule, Task
 from kilnrt.backends.fused.values import Values
-from kilnrt.backends.fused.views import VIEWS
-from kilnrt.ir.nodes import is_op, value
+from kilnrt.ir.nodes import value
 
 _LOOP = """
 {early}
@@ -67,12 +66,13 @@ class Accumulator:
 
 class Generator:
     def __init__(self, schedule: Schedule, task: Task, tile: Tile, gpu: Gpu) -> None:
-        self.task, self.tile, self.product = task, tile, Product(schedule, task)
+        self.task, self.tile, self.gpu, self.product = task, tile, gpu, Product(schedule, task)
+        self.sum_type = TYPES[self.product.sum_dtype][1]
         self.writer = writer = Writer(gpu.capability)
         self.values = Values(schedule, task, writer)
         self.row_count = product(self.product.row_shape)
         self.across, self.down = (ceil_div(self.product.width, tile.columns), ceil_div(self.row_count, tile.rows))
-        block = writer.given("tl.program_id(0)")
+        block = writer.given("number" if tile.teams else "tl.program_id(0)")
         self.number, self.split = block // tile.splits, block % tile.splits
         self.first_row, self.first_column = (
             self.number // self.across * tile.rows,
@@ -95,18 +95,18 @@ class Generator:
 
     def summation(self) -> tuple[str, dict[str, Any]]:
         """The template that fills the accumulators, and its fields."""
-        zeros = (f"{s} = tl.zeros(({self.tile.rows}, {s.columns}), tl.float32)" for s in self.accumulators)
+        zeros = (f"{s} = tl.zeros(({self.tile.rows}, {s.columns}), {self.sum_type})" for s in self.accumulators)
         return _LOOP, {"zeros": "\n".join(zeros), "steps": self.steps, "dots": "\n".join(self._dots())}
 
-    def input_matrix(self) -> str:
-        shape, tile = self.product, self.tile
+    def input_matrix(self, rows: int) -> str:
+        shape, size = self.product, (self.row_count, self.product.depth)
         assert shape.plain
-        return self.writer.matrix(shape.plain.buffer, shape.dtype, (self.row_count, shape.depth), tile.rows, tile.depth)
+        return self.writer.matrix(shape.plain.buffer, shape.dtype, size, (shape.depth, 1), [rows, self.tile.depth])
 
     def weight_matrix(self, columns: int) -> str:
         shape = self.product
         size = len(value(shape.weight)), shape.padded_depth
-        return self.writer.matrix(shape.weights(), shape.dtype, size, columns, self.tile.depth)
+        return self.writer.matrix(shape.weights(), shape.dtype, size, (size[1], 1), [columns, self.tile.depth])
 
     def first_weight(self, piece: Accumulator) -> Index:
         return self.first_column + piece.left + piece.half * self.product.width
@@ -120,7 +120,7 @@ class Generator:
             return writer.let(f"{matrix}.load([{{}}, {{}}])", top, start)
 
         if tile.bulk and shape.plain:
-            left = copied(self.input_matrix(), self.first_row)
+            left = copied(self.input_matrix(tile.rows), self.first_row)
         else:
             left = writer.let(f"tl.broadcast_to({{}}, ({tile.rows}, {tile.depth}))", self._left(step, reach))
         for piece in self.accumulators:
@@ -131,7 +131,8 @@ class Generator:
                 along = writer.columns(start, tile.depth, shape.padded_depth, tile=reach)
                 offset = (row + piece.half * shape.width) * shape.padded_depth + along
                 right = writer.load(shape.weights(), shape.dtype, offset, ())
-            lines.append(f"{piece} = tl.dot({left}, tl.trans({right}), {piece}{dot_precision(shape.node)})")
+            setting = f", out_dtype={self.sum_type}" if shape.is_quantized else dot_precision(shape.node)
+            lines.append(f"{piece} = tl.dot({left}, tl.trans({right}), {piece}{setting})")
         return lines
 
     def _left(self, step: Index, reach: int) -> Term:
@@ -141,7 +142,7 @@ class Generator:
         along = writer.columns(step * depth, depth, shape.depth, tile=reach)
         if shape.is_linear:
             node, index = values.through_views(shape.source, [*index, along])  # type: ignore[assignment]
-            return values.narrow(node.args[0] if shape.norm else node, index, along.bounds)
+            return values.narrow(node.args[0] if shape.norm else node, index, along.bounds, shape.is_quantized)
         if not shape.channels_inner:
             channel, *taps = values.split(along, [shape.channels, *shape.window])
         elif shape.channels % depth == 0:  # A step stays within one tap, which saves a division for each element.
@@ -150,7 +151,7 @@ class Generator:
         else:
             *taps, channel = values.split(along, [*shape.window, shape.channels])
         position, inside = values.tap(shape.node, [index[0], 0, *index[1:]], taps)
-        return values.narrow(shape.source, [index[0], channel, *position], inside + along.bounds)
+        return values.narrow(shape.source, [index[0], channel, *position], inside + along.bounds, shape.is_quantized)
 
     def _rows(self, *tags: str) -> Term:
         return self.writer.rows(self.first_row, self.tile.rows, self.writer.size(self.row_count), *tags)
@@ -159,7 +160,7 @@ class Generator:
         first, width = piece.left, piece.columns
         task, tile, shape, values, writer = self.task, self.tile, self.product, self.values, self.writer
         results = tile.rows * tile.columns * len(task.accumulators) // (32 * tile.warps)
-        tags = () if results <= _EARLY_ELEMENTS else (LATE,)
+        tags = () if results <= _EARLY_ELEMENTS or tile.teams else (LATE,)
         row = self._rows(*tags)
         column = writer.columns(self.first_column + first, width, shape.width, *tags, tile=tile.columns)
         index = shape.row_index(values, row)
@@ -167,27 +168,21 @@ class Generator:
         known: dict[Node, Term] = {}
         for half, node in enumerate(task.accumulators):
             result, place = writer.given(str(replace(piece, half=half)), LATE, DATA), column + half * shape.width
+            if shape.is_quantized:
+                result = writer.let("{}.to(tl.float32) * {}", result, writer.load(shape.scales(), torch.float32, place, ()))
             if shape.norm:
                 mean, scale = values.row_statistics(shape.norm, values.through_views(shape.source, [*index[:-1], 0])[1])
                 result = result - mean * writer.load(shape.weight_sums(), torch.float32, place, ()) if mean else result
                 result = result * scale
             shifts = shape.shifts()
             known[node] = result + writer.load(shifts, torch.float32, place, ()) if shifts else result
-
-        def fetch(operand: Node) -> Term:
-            return known.get(operand) or values.at(operand, values.broadcast(index, operand))
-
-        for node in task.chain:
-            if is_op(node, *VIEWS):
-                known[node], index = known[node.all_input_nodes[0]], values.out_of(node, index)
-            else:
-                known[node] = values.compute(node, fetch)
-        write(values, known[task.root], index, row, column, self.first_column + first, width)
+        write(values, *values.along_chain(known, index), row, column, self.first_column + first, width)
 
     def _reduction(self) -> dict[str, Any]:
         tile, writer = self.tile, self.writer
         tiles, size = (product([self.down, self.across]), tile.rows * tile.columns * len(self.task.accumulators))
-        parts = writer.pointer(Buffer(torch.float32, product([tiles, tile.splits, size])), torch.float32)
+        dtype = self.product.sum_dtype
+        parts = writer.pointer(Buffer(dtype, product([tiles, tile.splits, size])), dtype)
         counters = writer.pointer(self.product.schedule.counters, torch.int32)
         spill, gather, offset = [], [], 0
         for piece in self.accumulators:

@@ -6,6 +6,7 @@ import itertools
 from collections.abc import Iterator
 from dataclasses import replace
 
+from kilnrt.backends.fused.kernels import persistent_tiles
 from kilnrt.backends.fused.kernels.operands import Product
 from kilnrt.backends.fused.kernels.product import pieces
 from kilnrt.backends.fused.kernels.tiles import Gpu, Tile
@@ -17,6 +18,7 @@ SHAPES_TO_TIME, PRELOADING_SHAPES_TO_TIME = 5, 5
 # What one multiprocessor does in a microsecond, and the fixed costs, as measured on Hopper.
 _BYTES, _SHARED_BYTES, _OPERATIONS, _RESULTS = 75e3, 220e3, 5.5e6, 12e3
 _STEP_US, _SPLIT_US, _BLOCK_US = 0.03, 1.3, 1.5
+_SLOWNESS = {1: 0.5, 2: 1, 4: 4}  # Of the tensor cores, by the bytes of an operand.
 _RESIDENT_RESULTS = 2 * 128 * 128
 _RESERVED_BYTES = 2048
 _BYTES_IN_FLIGHT, _MAX_UNROLLED = 32768, 16
@@ -42,7 +44,7 @@ def candidates(schedule: Schedule, task: Task, gpu: Gpu) -> list[Tile]:
             / _OPERATIONS
             * (1 if rows >= 64 else 4)
             * (1.3 if results > 128 * 128 else 1)
-            * (item // 2) ** 2
+            * _SLOWNESS[item]
         )
         reducing = _reducing(splits, results)
         waves = ceil_div(blocks(*shape), gpu.processors)
@@ -62,7 +64,7 @@ def candidates(schedule: Schedule, task: Task, gpu: Gpu) -> list[Tile]:
         and (columns < 256 or rows == 128)
         and narrowest <= pieces(columns)[-1][1]
         and columns <= max(power_of_two(product.width), narrowest)
-        and rows * columns * halves * item <= 128 * 256 * 2
+        and rows * columns * halves * max(item, 2) <= 128 * 256 * 2
         and (splits == 1 or (product.depth >= 128 * splits and blocks(rows, columns, splits) <= 2 * gpu.processors))
     ]
     ranked = sorted(shapes, key=cost)
@@ -73,6 +75,8 @@ def candidates(schedule: Schedule, task: Task, gpu: Gpu) -> list[Tile]:
     if gpu.capability in (90, None) and product.plain and item == 2:
         few = [shape for shape in shapes if blocks(*shape) <= gpu.processors]
         tiles += _preloading(product, halves, few, gpu)
+    if gpu.capability in (90, None) and product.plain and item <= 2:
+        tiles += persistent_tiles.candidates(product, task, height, gpu)
     return list(dict.fromkeys(tiles))
 
 
@@ -112,14 +116,15 @@ def _pipelines(
     """Ways to run one shape of tile."""
     part, results = ceil_div(product.depth, splits), rows * columns * halves
     step_bytes = (rows + columns * halves) * product.dtype.itemsize
+    least = 32 if product.is_quantized else 16  # The depth of one instruction.
     has_engine = gpu.capability is None or is_hopper_or_later(gpu.capability)
 
     def pipelined(deepest: int, together: int, warps: int, bulk: bool, registers: int | None = None) -> Tile:
         """As many stages as let `together` blocks share a multiprocessor."""
         room = gpu.shared_bytes // together - _RESERVED_BYTES
-        steps = [step for step in (256, 128, 64, 32, 16) if step <= max(min(deepest, room // 3 // step_bytes), 16)]
+        steps = [step for step in (256, 128, 64, 32, 16) if least <= step <= max(min(deepest, room // 3 // step_bytes), least)]
         even = (step for step in steps if part % step == 0 and step >= min(steps[0], 32 if part < 128 else 64))
-        depth = next(even, min(steps[0], power_of_two(max(part, 16)), 64))
+        depth = next(even, min(steps[0], power_of_two(max(part, least)), 64))
         stages = min(room // (step_bytes * depth), ceil_div(part, depth) + 1, 8 if blocks <= gpu.processors else 4)
         return Tile(rows, columns, depth, warps, max(stages, 2), splits, registers, bulk and has_engine)
 

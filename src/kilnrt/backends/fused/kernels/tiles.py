@@ -28,6 +28,9 @@ class Tile:
     start early would otherwise crowd onto the multiprocessors that the previous kernel left idle.
     `preloads` brings all of a block's weights on chip before the previous kernel ends, and leaves `stages` to
     the input.
+
+    With `teams`, a block stays resident and loops over tiles. Its teams of warps share each tile, or take `turns`.
+    It `keeps` its weights on chip if it stays in one column of tiles.
     """
 
     rows: int
@@ -40,6 +43,9 @@ class Tile:
     bulk: bool = False
     alone: bool = False
     preloads: bool = False
+    teams: int = 0
+    turns: bool = False
+    keeps: bool = False
 
 
 def write(
@@ -52,13 +58,9 @@ def write(
     task, writer, dtype = values.task, values.writer, value(values.task.root).dtype
     narrow = values.convert(result, working_type(dtype), dtype)
     if task.stores:
-        writer.store(
-            values.schedule.stored[task.root].buffer,
-            dtype,
-            values.offset(task.root, index),
-            narrow,
-            rows.bounds + columns.bounds,
-        )
+        buffer = values.schedule.stored[task.root].buffer
+        content = values.steps[result] if values.schedule.is_quantized(task.root) else narrow
+        writer.store(buffer, buffer.dtype, values.offset(task.root, index), content, rows.bounds + columns.bounds)
     if (sums := task.sums) is None:
         return
     # The sums are of the rounded values, since those are what the norm will read.

@@ -1,0 +1,250 @@
+"""A large product, as one block for each multiprocessor that loops over tiles.
+
+One warp only loads, into a ring of slots in shared memory. Teams of four warps multiply. Either they share
+each tile, as bands of its rows, or they take turns, so that one's epilogue runs beside another's sum.
+
+Tensor cores leave each thread pairs of columns, which are too short to store well. So the copy engine reads
+the weights' rows in an order that makes those pairs neighbours, and the epilogue moves no data between threads.
+"""
+
+from __future__ import annotations
+
+import re
+from dataclasses import replace
+from typing import Any
+
+from kilnrt.backends.fused.kernels.gluon import function_of, in_gluon
+from kilnrt.backends.fused.kernels.product import Accumulator, Generator
+from kilnrt.backends.fused.source import COLUMNS, DATA, LATE, TYPES, WEIGHT, Kernel, Term, product
+from kilnrt.backends.fused.tasks import Task
+
+REGISTERS = {2: 232, 3: 160}
+"""For each thread, by the number of teams."""
+STRIP = 64
+"""The epilogue takes this many columns at a time."""
+_LOADER_REGISTERS, _WORKING_REGISTERS = 24, 48
+
+_TEAM = """
+{wait}
+for count in range({first}, tl.cdiv({tiles} - tl.program_id(0), tl.num_programs(0)), {stride}):
+    number = tl.program_id(0) + count * tl.num_programs(0)
+    {before}
+    {zeros}
+    {take_turn}
+    for step in range({steps}):
+        place = count * {steps} + step
+        mbarrier.wait(full.index(place % {slots}), place // {slots} % 2)
+        left = inputs.index(place % {slots} * {bands} + {band})
+        {multiply}
+        {sums} = warpgroup_mma_wait({pending}, [{sums}])
+        mbarrier.arrive(empty.index((place + {slots} - {pending}) % {slots}), pred=step >= {pending})
+    {give_turn}
+    {drain}
+    {strips}
+    {after}
+"""
+_LOADER_AND_KERNEL = """
+@gluon.jit
+def halves(x):
+    return tl.split(tl.permute(tl.reshape(x, (x.shape[0], 2, x.shape[1] // 2)), (0, 2, 1)))
+
+@gluon.jit
+def arranged(x):
+    x = tl.reshape(x, ({rows} // 64, 4, 2, 8, {strip} // {run} // 4, {run} // 2, 4, 2))
+    return tl.convert_layout(tl.reshape(tl.permute(x, (0, 2, 1, 3, 4, 6, 5, 7)), ({rows}, {strip})), LAYOUT, True)
+
+@gluon.jit
+def load({arguments}):
+    {wait}
+    for count in range(tl.cdiv({tiles} - tl.program_id(0), tl.num_programs(0))):
+        number = tl.program_id(0) + count * tl.num_programs(0)
+        top, column = number // {across} * {height}, number % {across} * {columns}
+        for step in range({steps}):
+            place = count * {steps} + step
+            slot, start = place % {slots}, step * {depth}
+            mbarrier.wait(empty.index(slot), (place // {slots} + 1) % 2)
+            if {needs_weights}:
+                mbarrier.expect(full.index(slot), {input_bytes} + {weight_bytes})
+                {copy_weights}
+            else:
+                mbarrier.expect(full.index(slot), {input_bytes})
+            for band in tl.static_range({bands}):
+                copy_tile({matrix}, [top + band * {rows}, start], full.index(slot), inputs.index(slot * {bands} + band))
+
+@gluon.jit
+def kernel({parameters}):
+    full = tl.allocate_shared_memory(tl.int64, [{slots}, 1], mbarrier.MBarrierLayout())
+    empty = tl.allocate_shared_memory(tl.int64, [{slots}, 1], mbarrier.MBarrierLayout())
+    turn = tl.allocate_shared_memory(tl.int64, [{teams}, 1], mbarrier.MBarrierLayout())
+    inputs = tl.allocate_shared_memory({dtype}, [{slots} * {bands}, {rows}, {depth}], {matrix}.layout)
+    {allocate}
+    for slot in tl.static_range({slots}):
+        mbarrier.init(full.index(slot), count=1)
+        mbarrier.init(empty.index(slot), count={bands})
+    for team in tl.static_range({teams}):
+        mbarrier.init(turn.index(team), count=1)
+    tl.warp_specialize([{parts}, (load, ({arguments}))], {warps}, {registers})
+"""
+
+
+def strip_width(task: Task) -> int:
+    return max(STRIP, task.sums.group if task.sums else 0)
+
+
+class Persistent(Generator):
+    def kernel(self) -> Kernel:
+        tile, shape, teams = self.tile, self.product, range(self.tile.teams)
+        tiles = product([self.down, self.across])
+        matrices = {piece: self._weight_matrix(piece.columns) for piece in self.accumulators}
+        fields: dict[str, Any] = {
+            "tiles": self.writer.size(tiles), "steps": self.steps, "slots": tile.stages, "bands": self._bands,
+            "matrix": self.input_matrix(self._band_rows),
+        }  # fmt: skip
+        # With a whole number of blocks for each column of tiles, a block stays in its column.
+        most = self.gpu.processors // self.across * self.across if tile.keeps else self.gpu.processors
+        blocks = min(tiles, most) if isinstance(tiles, int) else ("min", tiles, most)
+        team = self.writer.finish(_TEAM, blocks, tile.warps, 1, **fields, **self._summation(), **self._epilogues())
+
+        parameters = function_of(team).partition("(")[2].partition(")")[0]
+        arguments = ", ".join(["full, empty, turn, inputs", *(f"weights_{piece}" for piece in matrices), parameters])
+        dtype, step_bytes = TYPES[shape.dtype][1], tile.depth * shape.dtype.itemsize
+        allocate, copy = [], []
+        for piece, matrix in matrices.items():
+            box = [self.steps if tile.keeps else tile.stages, *self._weight_box(piece.columns)]
+            first = f"(column + {piece.left + piece.half * shape.width}) // {4 * self._run}"
+            slot = f"weights_{piece}.index({'step' if tile.keeps else 'slot'})"
+            allocate.append(f"weights_{piece} = tl.allocate_shared_memory({dtype}, {box}, {matrix}.layout)")
+            copy.append(f"copy_tile({matrix}, [{first}, 0, 0, 0, start], full.index(slot), {slot})")
+        rest = _LOADER_AND_KERNEL.format(
+            **fields, parameters=parameters, arguments=arguments, dtype=dtype, teams=tile.teams, run=self._run,
+            rows=self._band_rows, height=tile.rows, columns=tile.columns, depth=tile.depth, across=self.across,
+            strip=strip_width(self.task), wait="gdc_wait()" if self.gpu.capability else "",
+            needs_weights="count == 0" if tile.keeps else True, input_bytes=tile.rows * step_bytes,
+            weight_bytes=sum(piece.columns for piece in matrices) * step_bytes,
+            allocate="\n    ".join(allocate), copy_weights=f"\n{' ' * 16}".join(copy),
+            parts=", ".join(f"(work, ({number}, {arguments}))" for number in teams),
+            warps=[tile.warps] * (tile.teams - 1) + [1],
+            registers=[REGISTERS[tile.teams]] * (tile.teams - 1) + [_LOADER_REGISTERS],
+        )  # fmt: skip
+        work = function_of(team).replace(f"kernel({parameters})", f"work(team: tl.constexpr, {arguments})")
+        return in_gluon(team, work + rest, self._run, 4, 8 * shape.dtype.itemsize)
+
+    @property
+    def _bands(self) -> int:
+        return 1 if self.tile.turns else self.tile.teams
+
+    @property
+    def _band_rows(self) -> int:
+        return self.tile.rows // self._bands
+
+    @property
+    def _run(self) -> int:
+        """The neighbouring columns of one thread, which make a store of 16 bytes."""
+        return 16 if self.product.schedule.stored[self.task.root].buffer.dtype.itemsize == 1 else 8
+
+    def _weight_box(self, columns: int) -> list[int]:
+        """The axes are runs of four threads, a thread's pairs, the threads, a pair, and the sum."""
+        return [columns // (4 * self._run), self._run // 2, 4, 2, self.tile.depth]
+
+    def _weight_matrix(self, columns: int) -> str:
+        shape, run = self.product, self._run
+        sizes = *self._weight_box(shape.width * len(self.task.accumulators))[:-1], shape.padded_depth
+        strides = *(rows * shape.padded_depth for rows in (4 * run, 2, run, 1)), 1
+        return self.writer.matrix(shape.weights(), shape.dtype, sizes, strides, self._weight_box(columns))
+
+    def _rows(self, *tags: str) -> Term:
+        """In the order in which tensor cores give them to the threads."""
+        writer, band = self.writer, 0 if self.tile.turns else self.writer.given("team")
+        place = writer.let(f"tl.arange(0, {self._band_rows})[:, None]")
+        row = writer.let("{0} // 64 * 64 + {0} // 8 % 4 * 16 + {0} // 32 % 2 * 8 + {0} % 8", place)
+        return writer.bounded(row + (self.first_row + band * self._band_rows), self.tile.rows, writer.size(self.row_count))
+
+    def _summation(self) -> dict[str, Any]:
+        tile, shape, rows = self.tile, self.product, self._band_rows
+        sums = ", ".join(f"all_{piece}" for piece in self.accumulators)
+        zeros, multiply = [], []
+        for piece in self.accumulators:
+            layout = f"tl.NVMMADistributedLayout([3, 0], [4, 1], [16, {piece.columns}, {32 // shape.dtype.itemsize}])"
+            zeros.append(f"all_{piece} = tl.zeros(({rows}, {piece.columns}), {self.sum_type}, {layout})")
+            slot = "step" if tile.keeps else f"place % {tile.stages}"
+            right = f"weights_{piece}.index({slot}).reshape(({piece.columns}, {tile.depth})).permute((1, 0))"
+            if tile.registers:
+                operand = f"tl.DotOperandLayout(0, {layout}, {4 // shape.dtype.itemsize})"
+                first = piece is self.accumulators[0]
+                multiply.append(f"left = left.load({operand})" if first else f"left = tl.convert_layout(left, {operand})")
+            multiply.append(f"all_{piece} = warpgroup_mma(left, {right}, all_{piece}, is_async=True)")
+        last = f"empty.index((count * {self.steps} + {self.steps - 1}) % {tile.stages})"
+        pending = 0 if tile.registers else 1
+        turns = {
+            "first": "team", "stride": tile.teams, "band": 0,
+            "take_turn": f"mbarrier.wait(turn.index(team), (count // {tile.teams} + (team == 0)) % 2)",
+            "give_turn": f"mbarrier.arrive(turn.index((team + 1) % {tile.teams}))",
+        }  # fmt: skip
+        together = {"first": 0, "stride": 1, "band": "team", "take_turn": "", "give_turn": ""}
+        return (turns if tile.turns else together) | {
+            "zeros": "\n".join(zeros), "multiply": "\n".join(multiply), "sums": sums, "pending": pending,
+            "drain": f"{sums} = warpgroup_mma_wait(0, [{sums}])\nmbarrier.arrive({last})" * pending,
+        }  # fmt: skip
+
+    def _epilogues(self) -> dict[str, str]:
+        """Each load is issued as early as the registers allow, since a team has nothing else to do while it waits."""
+        width, halves, writer = strip_width(self.task), len(self.task.accumulators), self.writer
+        splitting, ends = [], []
+        for piece in self.accumulators:
+            splitting += _split(f"all_{piece}", piece, width)
+        for left in range(0, self.tile.columns, width):
+            self._epilogue(Accumulator(0, left, width))
+            ends.append(len(writer.statements))
+        order = _Order(writer.statements)
+        strips = [writer.statements[start:end] for start, end in zip([0, *ends], ends, strict=False)]
+        per_strip = self._band_rows * width * halves // (32 * self.tile.warps)
+        free = REGISTERS[self.tile.teams] - _WORKING_REGISTERS - per_strip * len(strips)
+        loads = [(number, term) for number, strip in enumerate(strips) for text, term in strip if _is_wide_load(text, term)]
+
+        def cost(term: Term) -> int:
+            rows = self._band_rows // 32 if DATA in term.tags else 1
+            return rows * width // 4 * writer.loaded[term.name].itemsize // 4
+
+        # What a whole row shares, such as a norm's statistics, takes few registers once it is known.
+        before = order.up_to(term for _, term in strips[0] if DATA in term.tags and not term.tags & {COLUMNS, LATE})
+        after: list[str] = []
+        waiting = sorted(loads, key=lambda load: load[0] + (DATA not in load[1].tags))
+        for number, strip in enumerate(strips):
+            for load in list(waiting):
+                if cost(load[1]) <= free:
+                    (after if number else before).extend(order.up_to([load[1]]))
+                    free -= cost(load[1])
+                    waiting.remove(load)
+            own = [load for load in loads if load[0] == number]
+            after += order.up_to([*(term for _, term in own), *(term for text, term in strip if "tl.store" in text)])
+            free += per_strip + sum(cost(load[1]) for load in own if load not in waiting)
+            waiting = [load for load in waiting if load not in own]
+        return {"before": "\n".join(before), "strips": "\n".join(splitting), "after": "\n".join(after)}
+
+
+def _is_wide_load(text: str, term: Term) -> bool:
+    return text.startswith("tl.load") and COLUMNS in term.tags and bool(term.tags & {DATA, WEIGHT})
+
+
+def _split(name: str, piece: Accumulator, width: int) -> list[str]:
+    if piece.columns == width:
+        return [f"{piece} = arranged({name})"]
+    half = piece.columns // 2
+    parts = {f"{name}{side}": replace(piece, left=piece.left + side * half, columns=half) for side in (0, 1)}
+    return [f"{', '.join(parts)} = halves({name})", *(line for part in parts.items() for line in _split(*part, width))]
+
+
+class _Order:
+    """Gives out each statement once, after those that it needs."""
+
+    def __init__(self, statements: list[tuple[str, Term]]) -> None:
+        self._left = {term.name: text for text, term in statements}
+
+    def up_to(self, terms: Any) -> list[str]:
+        return [line for term in terms for line in self._lines(term.name)]
+
+    def _lines(self, name: str) -> list[str]:
+        if (text := self._left.pop(name, None)) is None:
+            return []
+        needed = [line for other in re.findall(r"\bv\d+\b", text) for line in self._lines(other)]
+        return [*needed, text if text.startswith("tl.store") else f"{name} = {text}"]
