@@ -17,6 +17,8 @@ from functools import partial
 from pathlib import Path
 from unittest import mock
 
+from quiet import quiet
+
 ROUNDS, CALLS_PER_TURN, WARM_CALLS = 8, 25, 5
 
 
@@ -94,14 +96,16 @@ def measure(prepare, entries, arguments):
     for key, worker in workers.items():
         results[key] = dict(zip(("model", "batch", "runner"), key, strict=True)) | _receive(worker, deadline)
         if "failure" in results[key]:
+            print(*key, results[key]["failure"], file=sys.stderr, flush=True)
             processes[key].kill()
     print("All have compiled. Timing.", file=sys.stderr, flush=True)
     for row in rows:
         times = {key: [] for key in workers if key[:2] == row and "failure" not in results[key]}
-        for _ in range(ROUNDS):
-            for key in times:
-                workers[key].send(True)
-                times[key] += workers[key].recv()
+        with quiet():
+            for _ in range(ROUNDS):
+                for key in times:
+                    workers[key].send(True)
+                    times[key] += workers[key].recv()
         for key, samples in times.items():
             results[key]["ms"] = statistics.median(samples)
     for process in processes.values():

@@ -19,6 +19,8 @@ _TYPES = {
     "*i32": torch.int32,
     "*i64": torch.int64,
     "*i1": torch.bool,
+    "*i8": torch.int8,
+    "*fp8e4nv": torch.float8_e4m3fn,
 }
 
 
@@ -34,7 +36,7 @@ class InterpretedStep:
         self.kernels = []
         for family, tile in tiles.items():
             kernel = lowering.kernel(family, tile)
-            source, names = emulated(kernel.source) if tile.preloads else (kernel.source, {})
+            source, names = emulated(kernel.source) if tile.preloads or tile.teams else (kernel.source, {})
             (path := folder / f"kernel{len(list(folder.iterdir()))}.py").write_text(source)
             self.kernels.append((runpy.run_path(str(path), names)["kernel"], kernel.signature))
 

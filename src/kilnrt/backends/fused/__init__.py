@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from importlib.util import find_spec
 from typing import Any
 
@@ -44,7 +45,9 @@ class FusedBackend(Backend):
         if capability < _OLDEST_CAPABILITY:
             raise BuildError("The fused kernels need an Ampere GPU or a later one.")
         gpu = Gpu(capability, properties.multi_processor_count, properties.shared_memory_per_block_optin)
-        return Tuner(Lowering(region, gpu), target).tuned_step()
+        step = Tuner(lowering := Lowering(region, gpu), target).tuned_step()
+        step.layout = replace(step.layout, packing=lowering.schedule.packing.saved())
+        return step
 
     def restore(self, saved: Saved, target: Target) -> KernelStep:
         return KernelStep.restore(saved.settings, saved.buffers, target.arrays)

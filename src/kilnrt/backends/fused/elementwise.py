@@ -12,7 +12,9 @@ from kilnrt.ir.nodes import aten
 from kilnrt.ir.quantization import QUANTIZE, RANGES
 
 _SIGMOID = "tl.sigmoid({0})"
-_HARD_SIGMOID = "tl.minimum(tl.maximum({0} * 0.16666666666666666 + 0.5, 0.0), 1.0)"
+_HARD_SIGMOID = (
+    "tl.minimum(tl.maximum({0} * 0.16666666666666666 + 0.5, 0.0, tl.PropagateNan.ALL), 1.0, tl.PropagateNan.ALL)"
+)
 # Adding 1.5 times 2**23 leaves the nearest integer in the lowest bits.
 _ROUND_INT8 = "({0} + 12582912.0).to(tl.int32, bitcast=True).to(tl.int8)"
 # The assembler makes two instructions of these six. The braces pass through `format` twice.

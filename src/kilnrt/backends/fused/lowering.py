@@ -113,7 +113,9 @@ class Lowering:
             start = end
             for buffer in buffers:
                 if buffer.make and buffer not in self._offsets:
-                    data = buffer.make().to(device, buffer.dtype).reshape(-1).contiguous().view(torch.uint8)
+                    with self.schedule.packing as packing:
+                        packing.add_slot(str(end), data := buffer.make().to(device, buffer.dtype))
+                    data = data.reshape(-1).contiguous().view(torch.uint8)
                     parts.append(F.pad(data, (0, -len(data) % _ALIGNMENT)))
                     self._offsets[buffer], end = end, end + len(parts[-1])
             return start, min(end - start, _MAX_PREFETCH_BYTES)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, Literal
 
 import torch
@@ -12,6 +13,7 @@ from torch.fx import Node
 from kilnrt.backends.fused.source import EIGHT_BITS
 from kilnrt.core.sizes import Expr
 from kilnrt.ir.graph import Graph
+from kilnrt.ir.packing import Packing
 
 
 @dataclass(eq=False)
@@ -76,8 +78,12 @@ class Schedule:
     sums: dict[Node, Sums] = field(default_factory=dict)
     constants: dict[Any, Buffer] = field(default_factory=dict)
 
+    @cached_property
+    def packing(self) -> Packing:
+        return Packing(self.graph.weights)
+
     def weight(self, node: Any) -> torch.Tensor:
-        return self.graph.weights.evaluate(str(node.target))
+        return self.packing.weight(str(node.target))
 
     def is_quantized(self, node: Node) -> bool:
         """Whether memory holds a node's steps in 8 bits, in place of its values."""

@@ -27,8 +27,8 @@ def compile_kernel(
     compiled = triton.compile(
         described, GPUTarget("cuda", capability, 32), {"num_warps": warps, "num_stages": stages, "maxnreg": registers}
     )
-    # kilnrt passes the arguments itself: five for a matrix, one for any other, and two unused pointers.
-    expected = sum(5 if kind.startswith("tensordesc") else 1 for kind in signature) + 2
+    # kilnrt passes the arguments itself: a matrix with its shape and strides, and two unused pointers at the end.
+    expected = sum(3 + 2 * kind.partition("]")[0].count(",") if "[" in kind else 1 for kind in signature) + 2
     if compiled.asm["ptx"].partition(".entry kernel(")[2].partition(")")[0].count(".param") != expected:
         return {"error": f"Triton {triton.__version__} passes arguments in a way that kilnrt does not know"}
     cubin, described = (base64.b64encode(compiled.asm["cubin"]).decode(), compiled.metadata.tensordesc_meta or ())

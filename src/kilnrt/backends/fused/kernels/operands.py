@@ -116,7 +116,7 @@ class Product:
         """What one step of the input times one step of the weights is worth, in each column."""
 
         def make() -> torch.Tensor:
-            of_weights = self.graph.weights.evaluate(self._recipe.args[1].name).float().flatten()
+            of_weights = self.schedule.packing.weight(self._recipe.args[1].name).float().flatten()
             return (self.schedule.weight(self._base.args[1]).float().flatten() * of_weights).expand(len(value(self.weight)))
 
         return self.schedule.constant((self.node, "scales"), torch.float32, make)
@@ -137,7 +137,7 @@ class Product:
 
     def _folded_weights(self) -> torch.Tensor:
         if self.is_quantized:
-            plain, scale = (self.graph.weights.evaluate(recipe.name).float() for recipe in self._recipe.args[:2])
+            plain, scale = (self.schedule.packing.weight(recipe.name).float() for recipe in self._recipe.args[:2])
             weight = nearest(plain / scale, self._recipe.args[2])
         else:
             weight = self.schedule.weight(self.weight)

@@ -18,7 +18,7 @@ from kilnrt.backends.fused.kernels.product import Accumulator, Generator
 from kilnrt.backends.fused.source import COLUMNS, DATA, LATE, TYPES, WEIGHT, Kernel, Term, product
 from kilnrt.backends.fused.tasks import Task
 
-REGISTERS = {2: 232, 3: 160}
+REGISTERS = {2: 240, 3: 160}
 """For each thread, by the number of teams."""
 STRIP = 64
 """The epilogue takes this many columns at a time."""

@@ -12,6 +12,8 @@ from kilnrt.backends.fused.source import ceil_div
 from kilnrt.backends.fused.tasks import Task
 
 TILES_TO_TIME = 40
+FEWEST_RESULTS = 64 * 128
+"""For each multiprocessor. A smaller product is bound by latency, which the other templates hide better."""
 # Each is a team's rows and columns, and the number of teams. Its sums must leave registers for the epilogue.
 _TEAMS = [(128, 128, 2), (64, 256, 2), (64, 128, 3), (64, 192, 2), (64, 192, 3), (128, 64, 3)]
 _STEP_BYTES, _RESERVED_BYTES, _FEWEST_SLOTS, _MOST_SLOTS = 128, 2048, 3, 12
@@ -20,7 +22,7 @@ _STEP_BYTES, _RESERVED_BYTES, _FEWEST_SLOTS, _MOST_SLOTS = 128, 2048, 3, 12
 def candidates(product: Product, task: Task, height: int, gpu: Gpu) -> list[Tile]:
     halves, depth = len(task.accumulators), _STEP_BYTES // product.dtype.itemsize
     steps, tiles = ceil_div(product.depth, depth), []
-    if product.width % 64 or height * product.width * halves < 64 * 128 * gpu.processors:
+    if product.width % 64 or height * product.width * halves < FEWEST_RESULTS * gpu.processors:
         return []
     for rows, wide, teams in _TEAMS:
         columns = wide // halves
