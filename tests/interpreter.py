@@ -5,6 +5,7 @@ import runpy
 
 import torch
 from gluon_emulation import emulated
+from triton.runtime import interpreter
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from kilnrt.backends.fused.kernels.tiles import Gpu
@@ -22,6 +23,19 @@ _TYPES = {
     "*i8": torch.int8,
     "*fp8e4nv": torch.float8_e4m3fn,
 }
+
+
+def _convert_float(data, old, new, rounding, others=interpreter._convert_float):
+    """The interpreter rounds to FP8 wrongly and does not saturate, as a GPU does."""
+    if new.is_fp8():
+        return torch.from_numpy(data.copy()).clamp(-448, 448).to(torch.float8_e4m3fn).view(torch.uint8).numpy()
+    if old.is_fp8():
+        wide = torch.from_numpy(data.copy()).view(torch.float8_e4m3fn).float().numpy()
+        return wide.astype(f"float{new.primitive_bitwidth}")
+    return others(data, old, new, rounding)
+
+
+interpreter._convert_float = _convert_float
 
 
 class InterpretedStep:

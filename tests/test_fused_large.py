@@ -68,7 +68,8 @@ def block(draw, wrap=lambda layer: layer):
 
 def fused(model, shape, device, chooser, folder, monkeypatch, dtype=torch.half):
     """The model's one region as a function, with tiles drawn at random. On a GPU it has few multiprocessors too."""
-    (region,) = partitioned(model.to(device), [shape], BATCH, dtype).regions
+    (region,) = partitioned(model, [shape], BATCH, dtype).regions
+    model.to(device)
     if device == "cpu":
         step = InterpretedStep(region, folder, chooser)
     else:

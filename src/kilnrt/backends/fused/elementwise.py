@@ -86,11 +86,11 @@ def _gelu(writer: Writer, x: Term, dtype: torch.dtype, approximate: str = "none"
 
 def quantized(writer: Writer, steps: Term, format: str) -> Term:
     """In the format's own type: the nearest value, or the even one of two, up to the ends of its range."""
-    if format == "int8" and writer.capability:
+    if format == "fp8":
+        return writer.let("{}.to(tl.float8e4nv)", steps)
+    if writer.capability:
         return writer.let(f'tl.inline_asm_elementwise("{_PACK_INT8}", "=r,f,f,f,f", [{{0}}], tl.int8, True, 4)', steps)
-    if not writer.capability:  # The GPU's conversions saturate by themselves.
-        steps = writer.let(ARITHMETIC[aten.hardtanh.default], steps, *map(float, RANGES[format]))
-    return writer.let(_ROUND_INT8 if format == "int8" else "{0}.to(tl.float8e4nv)", steps)
+    return writer.let(_ROUND_INT8, writer.let(ARITHMETIC[aten.hardtanh.default], steps, *RANGES[format]))
 
 
 FUNCTIONS: dict[Any, Callable[..., Term]] = {aten.tanh.default: _tanh, aten.gelu.default: _gelu}

@@ -117,7 +117,9 @@ class Product:
 
         def make() -> torch.Tensor:
             of_weights = self.schedule.packing.weight(self._recipe.args[1].name).float().flatten()
-            return (self.schedule.weight(self._base.args[1]).float().flatten() * of_weights).expand(len(value(self.weight)))
+            return (self.schedule.weight(self._base.args[1]).float().flatten() * of_weights).expand(
+                len(value(self.weight))
+            )
 
         return self.schedule.constant((self.node, "scales"), torch.float32, make)
 

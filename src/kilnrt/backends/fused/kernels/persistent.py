@@ -157,7 +157,9 @@ class Persistent(Generator):
         writer, band = self.writer, 0 if self.tile.turns else self.writer.given("team")
         place = writer.let(f"tl.arange(0, {self._band_rows})[:, None]")
         row = writer.let("{0} // 64 * 64 + {0} // 8 % 4 * 16 + {0} // 32 % 2 * 8 + {0} % 8", place)
-        return writer.bounded(row + (self.first_row + band * self._band_rows), self.tile.rows, writer.size(self.row_count))
+        return writer.bounded(
+            row + (self.first_row + band * self._band_rows), self.tile.rows, writer.size(self.row_count)
+        )
 
     def _summation(self) -> dict[str, Any]:
         tile, shape, rows = self.tile, self.product, self._band_rows
@@ -171,7 +173,9 @@ class Persistent(Generator):
             if tile.registers:
                 operand = f"tl.DotOperandLayout(0, {layout}, {4 // shape.dtype.itemsize})"
                 first = piece is self.accumulators[0]
-                multiply.append(f"left = left.load({operand})" if first else f"left = tl.convert_layout(left, {operand})")
+                multiply.append(
+                    f"left = left.load({operand})" if first else f"left = tl.convert_layout(left, {operand})"
+                )
             multiply.append(f"all_{piece} = warpgroup_mma(left, {right}, all_{piece}, is_async=True)")
         last = f"empty.index((count * {self.steps} + {self.steps - 1}) % {tile.stages})"
         pending = 0 if tile.registers else 1
@@ -199,7 +203,9 @@ class Persistent(Generator):
         strips = [writer.statements[start:end] for start, end in zip([0, *ends], ends, strict=False)]
         per_strip = self._band_rows * width * halves // (32 * self.tile.warps)
         free = REGISTERS[self.tile.teams] - _WORKING_REGISTERS - per_strip * len(strips)
-        loads = [(number, term) for number, strip in enumerate(strips) for text, term in strip if _is_wide_load(text, term)]
+        loads = [
+            (number, term) for number, strip in enumerate(strips) for text, term in strip if _is_wide_load(text, term)
+        ]
 
         def cost(term: Term) -> int:
             rows = self._band_rows // 32 if DATA in term.tags else 1

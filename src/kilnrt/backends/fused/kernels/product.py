@@ -169,7 +169,9 @@ class Generator:
         for half, node in enumerate(task.accumulators):
             result, place = writer.given(str(replace(piece, half=half)), LATE, DATA), column + half * shape.width
             if shape.is_quantized:
-                result = writer.let("{}.to(tl.float32) * {}", result, writer.load(shape.scales(), torch.float32, place, ()))
+                result = writer.let(
+                    "{}.to(tl.float32) * {}", result, writer.load(shape.scales(), torch.float32, place, ())
+                )
             if shape.norm:
                 mean, scale = values.row_statistics(shape.norm, values.through_views(shape.source, [*index[:-1], 0])[1])
                 result = result - mean * writer.load(shape.weight_sums(), torch.float32, place, ()) if mean else result

@@ -122,7 +122,11 @@ def _pipelines(
     def pipelined(deepest: int, together: int, warps: int, bulk: bool, registers: int | None = None) -> Tile:
         """As many stages as let `together` blocks share a multiprocessor."""
         room = gpu.shared_bytes // together - _RESERVED_BYTES
-        steps = [step for step in (256, 128, 64, 32, 16) if least <= step <= max(min(deepest, room // 3 // step_bytes), least)]
+        steps = [
+            step
+            for step in (256, 128, 64, 32, 16)
+            if least <= step <= max(min(deepest, room // 3 // step_bytes), least)
+        ]
         even = (step for step in steps if part % step == 0 and step >= min(steps[0], 32 if part < 128 else 64))
         depth = next(even, min(steps[0], power_of_two(max(part, least)), 64))
         stages = min(room // (step_bytes * depth), ceil_div(part, depth) + 1, 8 if blocks <= gpu.processors else 4)
