@@ -53,11 +53,14 @@ def prepare(backends, name, batch, runner):
     return build, [tuple(x.cuda() for x in given) for given in inputs], truth.cuda(), {"results": truth.numel()}
 
 
-def _with_any_phonemes(build, path, ids, *others):
+def _with_any_phonemes(build, path, ids, length, _):
+    """Compiled with the voice's usual noise. The calls have none, so that they can be compared."""
+    import torch
+
     import kilnrt
 
-    phonemes = kilnrt.Dim("phonemes", min=8, opt=_PHONEMES, max=2 * _PHONEMES)
-    return build(path, kilnrt.Input((1, phonemes), example=ids), *others)
+    phonemes = kilnrt.Dim("phonemes", min=8, opt=_PHONEMES, max=96)
+    return build(path, kilnrt.Input((1, phonemes), example=ids), length, torch.tensor([0.667, 1.0, 0.8]).cuda())
 
 
 def _minilm_in_pytorch():
