@@ -26,6 +26,7 @@ from kilnrt.ir.nodes import (
     is_weight,
     substitute,
     tensors,
+    tf32_is_on,
     value,
 )
 from kilnrt.ir.origins import Origin, origins
@@ -75,6 +76,15 @@ class Graph:
     def calls(self, *ops: Any) -> list[Node]:
         """The nodes that call any of `ops`, or all calls, in order."""
         return [n for n in self.fx.nodes if n.op == "call_function" and (not ops or n.target in ops)]
+
+    def count(self, *ops: Any) -> int:
+        """Unlike `calls`, this does not walk the graph, so every region can ask."""
+        return sum(len(self.fx.find_nodes(op="call_function", target=op, sort=False)) for op in ops)
+
+    def allows_tf32(self) -> bool:
+        """torch has one setting for convolutions and one for products. The more frequent kind decides."""
+        products = self.count(aten.linear.default, aten.matmul.default, aten.bmm.default)
+        return tf32_is_on(for_convolutions=self.count(aten.convolution.default) > products)
 
     def expr(self, number: Any) -> sizes.Expr | None:
         """A number, or a node that holds one, in terms of the dims. `None` if it depends on data."""

@@ -59,7 +59,11 @@ def allows_tf32(nodes: Sequence[Node]) -> bool:
     """torch has one setting for convolutions and one for products. The more frequent kind decides."""
     convolutions = sum(is_op(node, aten.convolution.default) for node in nodes)
     products = sum(is_op(node, aten.linear.default, aten.matmul.default, aten.bmm.default) for node in nodes)
-    settings: Any = torch.backends.cudnn.conv if convolutions > products else torch.backends.cuda.matmul  # type: ignore[attr-defined]
+    return tf32_is_on(convolutions > products)
+
+
+def tf32_is_on(for_convolutions: bool) -> bool:
+    settings: Any = torch.backends.cudnn.conv if for_convolutions else torch.backends.cuda.matmul  # type: ignore[attr-defined]
     return settings.fp32_precision == "tf32"
 
 
