@@ -6,10 +6,11 @@ import sys
 import numpy as np
 import pytest
 import torch
+import typer
 from support import mlp, python
 
 from kilnrt import KilnError
-from kilnrt.cli import main, shapes
+from kilnrt.cli import app, common, flags, main, shapes
 
 RANGE = ["--minShapes=input:1x16", "--opt-shapes", "input:4x16", "--max-shapes", "input:8x16"]
 
@@ -91,6 +92,12 @@ def test_doctor(kilnrt):
         ("build support:mlp --shapes 1x16 --disable-pass nothing", "fold_batch_norms"),
         ("build support:mlp --shapes 1x16 -o .", "Cannot write"),
         ("build text.pt2 -o text.pt2", "different files"),
+        ("build text.pt2 -o model.engine", "use --save-engine"),
+        ("build text.pt2 --saveEngine=text.onnx", "End its name in .engine"),
+        ("build text.pt2 --memPoolSize=dlaSRAM:1", "only pool"),
+        ("build text.pt2 --shapes ?x16", "--min-shapes"),
+        ("build absent.py:model --shapes 1x2", "No module named 'absent'"),
+        ("run support:mlp --shapes 1x16 -i .", "Is a directory"),
         ("inspect text.onnx", "not a .kiln file"),
         ("run absent.kiln", "No such file"),
         ("run support:mlp --shapes 1x16 -i text.onnx", "as .npy or .npz"),
@@ -109,7 +116,9 @@ def test_a_mistake_gets_a_short_message(kilnrt, tmp_path, arguments, message):
         ("x:1x3x224x224", {"x": (1, 3, 224, 224)}), ("1,3,224,224", {0: (1, 3, 224, 224)}),
         ("1x3,2X4", {0: (1, 3), 1: (2, 4)}), ("a:1,2,b:3", {"a": (1, 2), "b": (3,)}),
         ("'in/put:0':1x2, 7: [3, 4]", {"in/put:0": (1, 2), "7": (3, 4)}),
-        ("input:0:8x128:int64", {"input:0": (8, 128)}),
+        ("input:0:8x128:int64", {"input:0": (8, 128)}), ("'a,b':1\u00d73,\"c\":(2,)", {"a,b": (1, 3), "c": (2,)}),
+        ("x=1x3; y=[2, 4]", {"x": (1, 3), "y": (2, 4)}), ("a:1x3 b:2", {"a": (1, 3), "b": (2,)}),
+        ("step:0:scalar,x:1x3", {"step:0": (), "x": (1, 3)}), ("[1, 3],[2, 4]", {0: (1, 3), 1: (2, 4)}),
     ],
 )  # fmt: skip
 def test_shapes_as_people_type_them(text, parsed):
@@ -122,7 +131,79 @@ def test_shapes_that_are_unclear(text):
         shapes.parse(text, "--shapes")
 
 
-def test_help_and_the_runtime_import_no_torch():
-    code = "import sys, kilnrt.cli, kilnrt.runtime.executor, kilnrt.runtime.kernels, kilnrt.artifact.container; "
-    assert python("-c", code + "kilnrt.Device('gpu:0'); print('torch' in sys.modules)").stdout == "False\n"
-    assert "doctor" in python("-m", "kilnrt", "--help").stdout
+@pytest.mark.parametrize(
+    ("typed", "meant"),
+    [
+        ("--FP16 --min_shapes=1x3 --saveEngine m.plan", "--precision=fp16 --min-shapes=1x3 --save-engine m.plan"),
+        ("--fp16 --int8 --skipInference --noCudaGraph", "--precision=int8 --cuda-graphs=0"),
+        ("\u2014best --shapes [1, 3, 4] -- --fp16", "--precision=auto --shapes [1,3,4] -- --fp16"),
+    ],
+)
+def test_flags_as_people_type_them(typed, meant):
+    known = {"build": ["--precision", "--shapes", "--min-shapes", "--save-engine", "--cuda-graphs"]}
+    assert flags.translate(typed.split(), "build", known) == meant.split()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("--onnx=m.onnx", "Begin with a command"),
+        ("build m.onnx --calib=cache", "Calibrate with --data"),
+        ("build m.onnx --fp16 --bf16", "Give one precision"),
+        ("build m.onnx --fp16 --precision fp32", "Give one precision"),
+        ("build m.onnx --fp16=false", "takes no value"),
+        ("build m.onnx --shapes a:1 --shapes b:2", "given twice"),
+        ("bench m.onnx --saveEngine=m.plan", "is a flag of `kilnrt build`, not of `kilnrt bench`"),
+    ],
+)
+def test_a_flag_that_does_not_fit(kilnrt, arguments, message):
+    status, out, err = kilnrt(*arguments.split())
+    assert (status, out) == (2, "") and message in err
+
+
+def test_trtexecs_flags_reach_the_builder(kilnrt, monkeypatch):
+    seen = {}
+    monkeypatch.setattr("kilnrt.api.build_engine", lambda *_, **options: seen.update(options) or b"")
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", True)
+    theirs = "--saveEngine=m.plan --bf16 --memPoolSize=workspace:0.5G --builderOptimizationLevel=5 --noTF32 --refit"
+    assert kilnrt("build", "--onnx=m.onnx", *theirs.split())[0] == 0
+    assert (seen["tensorrt"].workspace, seen["tensorrt"].optimization_level) == (1 << 29, 5)
+    assert (seen["precision"], seen["refittable"], torch.backends.cudnn.allow_tf32) == ("bf16", True, False)
+
+
+def test_a_factory_in_a_file_is_put_in_eval_mode(kilnrt, tmp_path):
+    (tmp_path / "mes modèles").mkdir()
+    code = "from torch import nn\r\ndef make(): return nn.Sequential(nn.Linear(4, 4), nn.Dropout())\r\n"
+    (tmp_path / "mes modèles/my net.py").write_bytes(code.encode("utf-8-sig"))
+    assert as_json(kilnrt, "explain", "mes modèles/my net.py:make", "--shapes", "[2,", "4]")["refusals"] == []
+
+
+def test_what_a_c_library_prints_stays_off_stdout(tmp_path):
+    code = "import ctypes, math; from kilnrt.cli import common\nwith common.results_only_on_stdout(): "
+    done = python("-c", code + "ctypes.CDLL(None).puts(b'noise')\ncommon.show(True, [math.nan, -math.inf, 1], '')")
+    assert (json.loads(done.stdout), done.stderr) == ([None, None, 1], "noise\n")
+
+
+def test_arrays_of_any_name_are_written_and_read(tmp_path):
+    arrays = {"file": np.arange(3), "out/put:0": np.ones((2, 2))}
+    common.write_arrays(tmp_path / "Y.NPZ", arrays)
+    np.testing.assert_equal(common.read_arrays(tmp_path / "Y.NPZ"), arrays)
+    common.write_arrays(tmp_path / "y.npy", {"file": arrays["file"]})
+    assert np.load(tmp_path / "y.npy").tolist() == [0, 1, 2]
+    with pytest.raises(KilnError, match="one array"):
+        common.write_arrays(tmp_path / "y.npy", arrays)
+
+
+@pytest.mark.parametrize("command", ["", *typer.main.get_command(app).commands])
+def test_help_imports_nothing_slow(command):
+    done = python("-X", "importtime", "-m", "kilnrt", *command.split(), "--help")
+    imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+    assert f"Usage: kilnrt {command}" in done.stdout and "typer" in imported
+    assert imported & {"torch", "numpy", "pydantic", "rich.console", "tqdm", "tensorrt_rtx", "cuda"} == set()
+
+
+def test_the_package_and_the_runtime_import_no_torch():
+    code = "import sys; known = set(sys.modules); import kilnrt; new = {*sys.modules} - known; "
+    code += "print([name for name in new if name.partition('.')[0] not in sys.stdlib_module_names]); "
+    code += "import kilnrt.runtime.executor, kilnrt.runtime.kernels, kilnrt.artifact.container; "
+    assert python("-c", code + "kilnrt.Device(0); print('torch' in sys.modules)").stdout == "['kilnrt']\nFalse\n"

@@ -9,6 +9,7 @@ import typer
 import kilnrt
 from kilnrt.cli import bench, build, cache, compare, doctor, explain, flags, inspect, profile, run
 from kilnrt.core.errors import KilnError
+from kilnrt.core.extras import needs
 from kilnrt.reports.text import printable
 
 _INTERRUPTED = 130
@@ -37,7 +38,8 @@ for _command in (
 def main() -> None:
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     try:
-        _dispatch(sys.argv[1:])
+        with needs("torch"):
+            _dispatch(sys.argv[1:])
     except (KilnError, OSError, MemoryError) as error:
         print("error:", "\n".join(map(printable, (str(error) or "Out of memory.").split("\n"))), file=sys.stderr)
         sys.exit(2 if isinstance(error, flags.WrongFlag) else 1)

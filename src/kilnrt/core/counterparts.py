@@ -10,7 +10,7 @@ from kilnrt.core.errors import KilnError
 _LEAVE_OUT = "Leave it out: "
 COMPILE = {
     "ir use_python_runtime use_fast_partitioner": _LEAVE_OUT + "kilnrt has one path for every model.",
-    "arg_inputs example_inputs": "Use inputs=.",
+    "arg_inputs": "Use inputs=.",
     "kwarg_inputs": "Use kwargs=.",
     "dynamic_shapes": "Use kilnrt.Input with a kilnrt.Dim for each size that varies.",
     "enabled_precisions precision_mode enable_autocast autocast_low_precision_type": 'Use precision=, as in "fp16".',
@@ -22,7 +22,7 @@ COMPILE = {
     "min_subgraph_size": "Use min_block_size=.",
     "disable_passes": "Use disabled_passes=.",
     "pass_through_build_failures": 'Use backends=["tensorrt"] with repair=False.',
-    "workspace workspace_size": "Use tensorrt=kilnrt.TensorRTOptions(workspace=...).",
+    "workspace_size": "Use tensorrt=kilnrt.TensorRTOptions(workspace=...).",
     "optimization_level": "Use tensorrt=kilnrt.TensorRTOptions(optimization_level=...).",
     "use_fp32_acc": "Use tensorrt=kilnrt.TensorRTOptions(fp32_accumulation=True).",
     "timing_cache_path": "Use tensorrt=kilnrt.TensorRTOptions(timing_cache=...).",
