@@ -61,6 +61,16 @@ def test_any_number_of_rows(scorer, count):
     assert_close(found, answers(model, batch) | {"row": np.arange(count)})
 
 
+@pytest.mark.gpu
+def test_a_file_from_the_cpu_is_served_on_the_gpu(tmp_path):
+    model, inputs = Scorer().eval(), (Input((BATCH, Dim("length", max=6)), torch.int64), Input((BATCH,)))
+    kilnrt.compile(model, inputs, device="cpu", backends="tensorrt").save(tmp_path / "model.kiln")
+    predictor = Predictor(tmp_path / "model.kiln")
+    assert predictor.model.device.type == "gpu" and predictor.rows == (2, 8)
+    for count in (0, 1, 17, 17, 17):
+        assert_close(predictor(batch := rows(count)), answers(model, batch))
+
+
 @pytest.mark.parametrize("batch", [4, Dim("batch", max=4)], ids=["fixed", "varying"])
 @pytest.mark.parametrize(
     "function", [lambda x: x.softmax(0), lambda x: x.cumsum(0), lambda x: x.sum(0)], ids=["softmax", "cumsum", "sum"]

@@ -81,7 +81,7 @@ class Executor:
     def warm_up(self, inputs: list[Any], sizes: Sizes, afterwards: str = "never") -> None:
         """Capture these sizes. If no call may capture afterwards, the pool first grows to its limit."""
         on_gpu = self.arrays.gpu_id is not None
-        with self._lock, self.arrays.made_current():
+        with self._lock, self._on_device():
             while on_gpu and afterwards == "never" and len(self.contexts) < self.max_contexts:
                 self._grow()
             caller = self.arrays.stream() if on_gpu else None, _thread.identity
@@ -97,19 +97,18 @@ class Executor:
         At its end, it waits for what the block put on the current stream.
         """
         with self._lock, ExitStack() as locks:
-            if self.arrays.gpu_id is not None:
-                ensure_context(self.arrays.gpu_id)
             for context in self.contexts:
                 locks.enter_context(context.lock)
-            for context in self.contexts:
-                context.wait()
+            with self._on_device():
+                for context in self.contexts:
+                    context.wait()
             outer, self._pause = self._pause, self._pause or locks
             try:
                 yield
             finally:
                 self._pause = outer
             if self.arrays.gpu_id is not None:
-                with self.arrays.made_current():
+                with self._on_device():
                     checked(driver.cuStreamSynchronize(self.arrays.stream()))
 
     @contextmanager
@@ -152,9 +151,7 @@ class Executor:
         return self.contexts[next(self._turns) % len(self.contexts)]
 
     def _grow(self, busy: bool = False) -> Context:
-        with self.arrays.made_current():
-            if self.arrays.gpu_id is not None:
-                ensure_context(self.arrays.gpu_id)
+        with self._on_device():
             program, arrays = (
                 (self.program.twin(), self.arrays.twin()) if self.contexts else (self.program, self.arrays)
             )
@@ -166,6 +163,13 @@ class Executor:
             replayer.policy = self.policy
         self.contexts.append(context)
         return context
+
+    @contextmanager
+    def _on_device(self) -> Iterator[None]:
+        with self.arrays.made_current():
+            if self.arrays.gpu_id is not None:
+                ensure_context(self.arrays.gpu_id)
+            yield
 
     def _set_policy(self, policy: str) -> None:
         self.policy = policy

@@ -15,6 +15,7 @@ from kilnrt.compiled.model import CompiledModel
 from kilnrt.core.errors import InputError, KilnError
 from kilnrt.core.signature import TensorSpec
 from kilnrt.ir.tensors import to_numpy
+from kilnrt.runtime.host import on_host
 
 Columns = dict[str, np.ndarray]
 
@@ -101,7 +102,9 @@ class Predictor:
 
 
 def _run(model: CompiledModel, inputs: list[torch.Tensor]) -> list[np.ndarray]:
-    return [to_numpy(r) if isinstance(r, torch.Tensor) else np.asarray(r) for r in model.call_flat(inputs)]
+    """As NumPy arrays, the inputs take the path through pinned memory."""
+    results = model.call_flat([on_host(tensor, model.executor.arrays) for tensor in inputs])
+    return [to_numpy(r) if isinstance(r, torch.Tensor) else np.asarray(r) for r in results]
 
 
 def _padded(tensor: torch.Tensor, rows: int) -> torch.Tensor:
