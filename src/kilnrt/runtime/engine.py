@@ -114,9 +114,12 @@ class EngineStep:
         twin.plan, twin._reserved, twin._shared = None, {}, None
         return twin
 
+    def context_for(self, sizes: Sizes) -> _Context:
+        return self._reserved.get(sizes) or self._for_any_sizes()
+
     def run(self, inputs: list[Any], sizes: Sizes) -> list[Any]:
         arrays, layout = self.arrays, self.layout
-        context = self._reserved.get(sizes) or self._for_any_sizes()
+        context = self.context_for(sizes)
         if context.sizes != sizes:
             self._resize(context, sizes)
         handle = context.handle

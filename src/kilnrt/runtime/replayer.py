@@ -33,7 +33,10 @@ class Replayer:
         """The results belong to the caller."""
         graph = self.graphs.get(sizes) or self._capture(inputs, sizes)
         if graph is None:
-            return self.arrays.clones(self.program.run(inputs, sizes))
+            results = self.arrays.clones(self.program.run(inputs, sizes))
+            if self.policy == "repeated" and len(self._seen) < _MAX_REMEMBERED_SIZES:
+                self._seen.add(sizes)  # Only now: sizes that a step refuses would end all capturing.
+            return results
         graph.launch(inputs, stream := self.arrays.stream())
         return graph.results(stream)
 
@@ -41,8 +44,6 @@ class Replayer:
         if self.policy == "never" or len(self.graphs) >= self.limit:
             return None
         if self.policy == "repeated" and (self.failure or sizes not in self._seen):
-            if len(self._seen) < _MAX_REMEMBERED_SIZES:
-                self._seen.add(sizes)
             return None
         try:
             for instruction in self.program.instructions:
