@@ -162,7 +162,8 @@ def _differences(contents: Contents, wanted: list[Any], results: list[Any]) -> l
         loss = max((check.losses()[index] for check in checks.checks), default=0.0)
         tolerance = 0.0 if checks.exact[index] else min(max(LOSS_FACTOR * loss, floor), cap)
         expected = Expected.of(right)
-        rows.append(Difference(name, "", math.inf if expected.mismatch(result) else expected.error(result), tolerance))
+        error = math.inf if expected.mismatch(result) else checks.error(index, expected, result)
+        rows.append(Difference(name, "", error, tolerance))
     return rows
 
 
