@@ -7,7 +7,6 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-import scipy.stats
 import torch
 from digits import accuracy, classifier, loader, top1
 from support import Function, mlp, relative_error
@@ -17,7 +16,6 @@ from typer.testing import CliRunner
 import kilnrt
 from kilnrt import Calibration, Dim, Input, KilnError, qat
 from kilnrt.cli import app
-from kilnrt.compiled import loading
 from kilnrt.quant import ranking, trials
 from kilnrt.quant.loss import standard_error
 
@@ -199,9 +197,9 @@ class TestMetric:
         fast = auto(model, inputs, data=loader("validation"), metric=top1, tolerance=0.01)
         assert {"int8", "fp8"} & set(precisions(fast)) and accuracy(fast) >= accuracy(model) - 0.01
 
-    def test_the_standard_error_is_scipys(self):
+    def test_the_standard_error_is_that_of_the_mean(self):
         means = torch.randn(9).tolist()
-        assert standard_error(means, [32] * 9) == pytest.approx(scipy.stats.sem(means))
+        assert standard_error(means, [32] * 9) == pytest.approx(np.std(means, ddof=1) / 3)
 
     @pytest.mark.parametrize(("spread", "precision"), [(0, "int8"), (0.2, "fp16")])
     def test_a_loss_that_varies_between_batches_needs_room(self, costs, spread, precision):
@@ -247,7 +245,9 @@ def test_an_input_or_a_sum_beyond_fp16_stays_finite(costs):
 def test_an_fp16_transformer_keeps_its_merged_projections_in_one_product(costs):
     from transformers import BertConfig, BertModel
 
-    config = BertConfig(99, 64, num_hidden_layers=1, num_attention_heads=2, intermediate_size=128)
+    config = BertConfig(
+        vocab_size=99, hidden_size=64, num_hidden_layers=1, num_attention_heads=2, intermediate_size=128
+    )
     model = Function(lambda m, ids: m(ids)[0], m=BertModel(config)).half()
     data = [torch.randint(99, (size, 16)) for size in (4, 4, 2, 4)]
     fast = auto(model, data=data)
@@ -278,7 +278,7 @@ def test_the_program_and_the_scales_are_saved(costs, tmp_path, monkeypatch):
         kilnrt.load(tmp_path / "m.kiln", device="cpu"),
     ]
     assert others[1].report.layers == fast.report.layers
-    monkeypatch.setattr(loading, "_mismatch", lambda *_: "it is from elsewhere")
+    monkeypatch.setattr("kilnrt.artifact.manifest.Manifest.mismatch", lambda *_: "it is from elsewhere")
     for other in (*others, kilnrt.load(tmp_path / "m.kiln", device="cpu")):
         assert torch.equal(other(data[2]), fast(data[2])) and other.report.precision == "auto (4 int8)"
 

@@ -17,7 +17,7 @@ def spelled_layer_norm(x):
 
 
 def spelled_softmax(x):
-    powers = (x / 20).exp()
+    powers = (x / 80).exp()
     return powers / powers.sum(-1, keepdim=True)
 
 
@@ -38,7 +38,7 @@ SUMS_AND_SQUARES = {
     "cosine_similarity": lambda x: F.cosine_similarity(x, x.flip(1))[:, None].expand(-1, WIDTH),
     "dot_product": lambda x: x * 1e6 / (x * x.flip(1)).sum(-1, True),
     "geometric_mean": lambda x: (x * x.flip(1)).abs().sqrt(),
-    "cube": lambda x: x * x * x / 1e9,
+    "cube": lambda x: x * x * x / (x * x + 1),
     "sum": lambda x: x / x.sum(-1, True) * 100,
     "mean": lambda x: x / x.mean(-1, True),
     "average_pool": lambda x: x / F.adaptive_avg_pool2d(x.reshape(8, 1, 24, 32), 1).flatten(1),
@@ -99,5 +99,5 @@ def test_fp16_of_an_fp32_model_computes_in_fp16_and_halves_the_weights(device, t
 
 
 def test_a_plain_engine_halves_too():
-    model, x = nn.Linear(512, 512).eval(), torch.randn(4, 512)
+    model, x = nn.Linear(2048, 1024).eval(), torch.randn(4, 2048)
     assert len(kilnrt.build_engine(model, (x,), precision="fp16", device="cpu")) < 0.55 * model.weight.nbytes

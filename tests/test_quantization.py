@@ -19,7 +19,7 @@ import kilnrt
 from kilnrt import Dim, Input, KilnError, qat
 from kilnrt.backends.fused import FusedBackend
 from kilnrt.cli import app
-from kilnrt.compiled import compiling, loading
+from kilnrt.compiled import compiling
 from kilnrt.core import training
 from kilnrt.core.calibration import Calibration
 from kilnrt.core.events import Events
@@ -182,7 +182,7 @@ def test_scales_and_programs_are_saved_and_used_again(tmp_path, monkeypatch):
     assert "1 of them smoothed" in again.report.notes[0] and "not measured" in again.report.notes[-1]
     first.save(tmp_path / "m.kiln")
     restored = kilnrt.load(tmp_path / "m.kiln", device="cpu")
-    monkeypatch.setattr(loading, "_mismatch", lambda *_: "it is from elsewhere")
+    monkeypatch.setattr("kilnrt.artifact.manifest.Manifest.mismatch", lambda *_: "it is from elsewhere")
     for other in (again, restored, kilnrt.load(tmp_path / "m.kiln", device="cpu")):
         assert torch.equal(other(data[0]), first(data[0])) and other.report.precision == "int8"
     for other, format in ((nn.Linear(16, 4), "int8"), (model, "fp8")):

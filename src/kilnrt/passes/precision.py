@@ -1,8 +1,8 @@
 """Writes a precision into the graph as casts.
 
-Products and convolutions take the lower type. Ops whose results can leave its range take FP32. The rest
-follow their inputs, so whatever is computed from an FP32 value stays FP32 until the next product.
-Norms and softmax follow too: every back end accumulates them in FP32.
+Products and convolutions take the lower type. Ops whose results can leave its range take FP32, and so do the
+multiplications that only feed such ops. The rest follow their inputs, so whatever is computed from an FP32 value stays
+FP32 until the next product. Norms and softmax follow too: every back end accumulates them in FP32.
 """
 
 from __future__ import annotations
@@ -41,6 +41,8 @@ _FOLLOWING = _ARITHMETIC | _packets(
     "upsample_linear1d upsample_bilinear2d upsample_trilinear3d upsample_bicubic2d "
     "reflection_pad1d reflection_pad2d replication_pad1d replication_pad2d"
 )
+_SCALING = _packets("mul div")
+_PASSING_ON = _SCALING | _packets("add sub rsub abs neg reshape permute")
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32)
 
 
@@ -53,7 +55,7 @@ def set_precision(
 
 
 def takes_lower_type(node: Node) -> bool:
-    return is_aten(node) and node.target.overloadpacket in _LOWERED  # type: ignore[union-attr]
+    return _packet(node) in _LOWERED
 
 
 def float_operands(node: Node) -> list[Node]:
@@ -82,6 +84,10 @@ class _Caster:
         # Users compare these with thresholds, and small ones underflow.
         results = map(_viewed, graph.fx.output_node().all_input_nodes)
         self.probabilities = {node for node in results if is_op(node, aten.sigmoid.default, aten.softmax.int)}
+        self.feeding_fp32: set[Node] = set()
+        for node in reversed(graph.calls()):
+            if _packet(node) in _PASSING_ON and all(_leaves_range(n) or n in self.feeding_fp32 for n in node.users):
+                self.feeding_fp32.add(node)
         self.casts: dict[tuple[Node, torch.dtype], Node] = {}
 
     def run(self) -> None:
@@ -120,15 +126,14 @@ class _Caster:
             return torch.float32
         if node.name in self.types:
             return self.types[node.name]
-        packet = node.target.overloadpacket  # type: ignore[union-attr]
+        packet = _packet(node)
         floats = list(filter(_is_float, node.all_input_nodes))
         activations = {value(source).dtype for source in floats if not is_weight(_viewed(source))}
         if packet in _LOWERED:
             # A product of positions, as in rotary embeddings, has no trained weight and needs every digit.
             return self.precision if self.from_data.intersection(floats) else None
-        squares = packet is aten.mul and node.args[0] is node.args[1]
-        divides = packet is aten.div and is_tensor(node.args[1])
-        if packet in _FOLLOWING and not squares and not divides and activations <= {self.precision}:
+        is_wide = _leaves_range(node) or (packet in _SCALING and node in self.feeding_fp32)
+        if not is_wide and activations <= {self.precision}:
             takes_integers = packet is not aten.embedding and not activations
             return None if takes_integers else self.precision if self._constants_fit(node) else torch.float32
         return torch.float32
@@ -137,7 +142,7 @@ class _Caster:
         """Whether the node's numbers and constants survive the lower type, as `-1e9` in a mask does not."""
         limits = torch.finfo(self.precision or torch.float32)
         numbers = [abs(item) for item in (*node.args, *node.kwargs.values()) if isinstance(item, float | int)]
-        if node.target.overloadpacket in _ARITHMETIC and any(  # type: ignore[union-attr]
+        if _packet(node) in _ARITHMETIC and any(
             limits.max < number < float("inf") or 0 < number < limits.smallest_normal for number in numbers
         ):
             return False
@@ -167,6 +172,17 @@ def _viewed(node: Any) -> Node:
     while is_op(node, aten.expand.default, aten.slice.Tensor, aten.reshape.default, aten.permute.default):
         node = node.args[0]
     return node
+
+
+def _packet(node: Any) -> Any:
+    return node.target.overloadpacket if is_aten(node) else None
+
+
+def _leaves_range(node: Node) -> bool:
+    packet = _packet(node)
+    squares = packet is aten.mul and node.args[0] is node.args[1]
+    divides = packet is aten.div and is_tensor(node.args[1])
+    return squares or divides or not (packet is None or packet in _FOLLOWING or packet in _LOWERED)
 
 
 def _is_mask(source: Node, node: Node) -> bool:

@@ -8,10 +8,11 @@ from typing import Any
 
 from kilnrt.backends.base import Target
 from kilnrt.core.errors import VerificationError
+from kilnrt.core.tolerances import QUANTIZED
 from kilnrt.ir.graph import Graph
 from kilnrt.ir.quantization import QUANTIZE
 from kilnrt.ir.tensors import placed
-from kilnrt.planner.accuracy import QUANTIZED, Expected, coarsest_precision
+from kilnrt.planner.accuracy import Expected, coarsest_precision
 from kilnrt.planner.checks import Check, Checks, same_draws
 from kilnrt.quant.rewrite import nudged
 from kilnrt.quant.simulation import Run, whole
@@ -43,7 +44,8 @@ def with_losses_of(graph: Graph, checks: Checks, target: Target) -> Checks:
 
     def fitted(check: Check) -> Check:
         results = _answers(run, check, checks, target)
-        return replace(check, losses=partial(tuple, [e.error(r) for e, r in zip(check.expected, results, strict=True)]))
+        errors = [checks.error(index, check.expected[index], result) for index, result in enumerate(results)]
+        return replace(check, losses=partial(tuple, errors))
 
     floor = "float32" if checks.precision == QUANTIZED else checks.precision
     precision = coarsest_precision(graph, floor, target.device.type != "cpu")

@@ -8,7 +8,6 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -18,6 +17,7 @@ from kilnrt.core import training as sent
 from kilnrt.core.errors import FileError, InputError, KilnError, summary
 from kilnrt.core.events import Events
 from kilnrt.core.files import atomic_write
+from kilnrt.core.spellings import user_path
 from kilnrt.ir.tensors import is_array, to_tensor
 from kilnrt.quant.processes import Processes
 
@@ -158,9 +158,9 @@ class Trainer:
 
     def _resume(self, path: str | os.PathLike[str] | None) -> Progress:
         """Rank 0 alone reads the file, since the others may be on another machine."""
-        exists = path is not None and self._processes.rank == 0 and Path(path).expanduser().exists()
+        exists = path is not None and self._processes.rank == 0 and user_path(path).exists()
         try:
-            saved = torch.load(Path(path or "").expanduser(), "cpu", weights_only=True) if exists else None
+            saved = torch.load(user_path(path), "cpu", weights_only=True) if exists else None
             if (saved := self._processes.firsts(saved)) is None:
                 return Progress(self._processes.firsts(int(torch.randint(1 << 62, ()))))
             progress = Progress(**saved["progress"])
