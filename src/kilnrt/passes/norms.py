@@ -57,7 +57,7 @@ def _replace(graph: Graph, node: Node, covered: list[Node], x: Any, axes: Any, e
         width = list(graph.shape(x)[-1:])
         affine = [w if w is None or value(w).ndim == 1 else graph.reshape(w, width) for w in affine]
         op = aten.rms_norm.default if is_rms else aten.layer_norm.default
-        last.replace_all_uses_with(graph.call(op, operand, width, *affine, epsilon, like=last))
+        graph.redirect(last, graph.call(op, operand, width, *affine, epsilon, like=last))
 
 
 def _row_weight(graph: Graph, node: Node, op: Any) -> Any:

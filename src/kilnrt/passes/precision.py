@@ -15,7 +15,7 @@ import torch
 from torch.fx import Node
 
 from kilnrt.ir.graph import Graph
-from kilnrt.ir.nodes import ancestors, aten, is_aten, is_op, is_size, is_tensor, is_weight, value
+from kilnrt.ir.nodes import ancestors, aten, is_aten, is_op, is_size, is_tensor, is_weight, substitute, value
 from kilnrt.ir.quantization import QUANTIZE
 from kilnrt.passes.selection import Selector
 
@@ -95,17 +95,20 @@ class _Caster:
             if not is_size(node):
                 with self.graph.before(node):
                     self._retype(node)
-        output = self.graph.fx.output_node()
+        output, restored = self.graph.fx.output_node(), {}
         for result in filter(_is_float, output.all_input_nodes):
             with self.graph.before(output, result):
-                output.replace_input_with(result, self._cast(result, self.original[result]))
+                restored[result] = self._cast(result, self.original[result])
+        substitute(output, lambda result: restored.get(result, result))
 
     def _retype(self, node: Node) -> None:
         dtype = self._compute_type(node)
         sources = [source for source in node.all_input_nodes if _is_float(source) and not _is_scale(source, node)]
+        casts = {}
         for source in sources:
             wanted = dtype or self.original.get(source, value(source).dtype)
-            node.replace_input_with(source, self._cast(source, wanted, saturate=_is_mask(source, node)))
+            casts[source] = self._cast(source, wanted, saturate=_is_mask(source, node))
+        substitute(node, lambda source: casts.get(source, source))
         if dtype == torch.float32 and node.kwargs.get("dtype") in _FLOATS:
             node.update_kwarg("dtype", dtype)
         unchanged = all(self.original.get(n, value(n).dtype) == dtype for n in sources)

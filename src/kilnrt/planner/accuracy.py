@@ -12,7 +12,7 @@ from kilnrt.core.dtypes import largest
 from kilnrt.core.tolerances import LIMITS, QUANTIZED, distance, logit_distance
 from kilnrt.core.tolerances import LOSS_FACTOR as LOSS_FACTOR
 from kilnrt.ir.graph import Graph
-from kilnrt.ir.nodes import allows_tf32, ancestors, aten, dtype_name, is_op, tensors
+from kilnrt.ir.nodes import aten, descendants, dtype_name, is_op, tensors
 from kilnrt.ir.quantization import QUANTIZE
 
 _STORED_ELEMENTS = 8192
@@ -70,19 +70,15 @@ def coarsest_precision(graph: Graph, source_dtype: str, on_gpu: bool) -> str:
     used = {source_dtype} | {dtype_name(t.dtype) for node in graph.fx.nodes for t in tensors(node)}
     if graph.calls(QUANTIZE):
         return QUANTIZED
-    if "float32" in used and on_gpu and allows_tf32(graph.calls()):
+    if "float32" in used and on_gpu and graph.allows_tf32():
         used.add("tf32")
     return next((name for name in reversed(LIMITS) if name in used), "float32")
 
 
 def exact_results(graph: Graph) -> list[bool]:
     """Which results owe nothing to floating point. An argmax of floats may flip where two nearly tie."""
-
-    def is_exact(output: Any) -> bool:
-        nodes = ancestors([output]) if isinstance(output, torch.fx.Node) else []
-        return not any(t.is_floating_point() or t.is_complex() for node in nodes for t in tensors(node))
-
-    return list(map(is_exact, graph.outputs))
+    inexact = descendants(graph.fx.nodes, lambda n: any(t.is_floating_point() or t.is_complex() for t in tensors(n)))
+    return [output not in inexact for output in graph.outputs]
 
 
 def sigmoid_results(graph: Graph) -> tuple[int, ...]:
