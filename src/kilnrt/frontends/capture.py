@@ -17,10 +17,11 @@ from torch import fx, nn
 from torch.export.graph_signature import OutputKind
 
 from kilnrt import torch_private
-from kilnrt.core import sizes
+from kilnrt.core import limits, sizes
 from kilnrt.core.errors import CaptureError, KilnError, summary
 from kilnrt.core.signature import Signature, TensorSpec
 from kilnrt.core.structure import Structure, describe
+from kilnrt.frontends.bounds import require_bounded_inputs
 from kilnrt.frontends.exported import ExportedModule
 from kilnrt.frontends.imported.catalog import catalog_of
 from kilnrt.frontends.source import Source
@@ -91,6 +92,7 @@ def _with_assignments(results: tuple[Any, ...], before: dict[str, Any], after: d
 
 def capture(source: Source) -> Graph:
     """Also fills in `source.state`."""
+    require_bounded_inputs(source.arguments.signature)
     results: list[tuple[Structure, list[str]]] = []
     try:
         with _quiet(), torch.no_grad(), torch_private.exporting():
@@ -123,6 +125,7 @@ def _export(source: Source, results: list[tuple[Structure, list[str]]]) -> torch
     ]
     shapes = (dynamic,) if tensors else None
     program = torch.export.export(_Flat(source, results), (tensors,), dynamic_shapes=shapes, strict=False)
+    limits.NODES.require(len(program.graph.nodes), "The model", CaptureError)
     for node in program.graph.nodes:
         _refuse_training(node)
     # Functionalising traces the model a second time, so it is skipped where it would change nothing.

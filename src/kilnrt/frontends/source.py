@@ -24,6 +24,7 @@ from kilnrt.core.spellings import user_path
 from kilnrt.core.structure import Structure
 from kilnrt.frontends import factories, pt2
 from kilnrt.frontends.arguments import Arguments, parse
+from kilnrt.frontends.bounds import require_bounded_module
 from kilnrt.frontends.exported import ExportedModule, from_program
 from kilnrt.frontends.imported import inputs as file_inputs
 from kilnrt.frontends.imported.files import open_model
@@ -208,6 +209,8 @@ def open_module(model: Any) -> Any:
         return open_module(model.module)
     if isinstance(model, torch.jit.ScriptModule):
         raise CaptureError("TorchScript cannot be captured. Give the nn.Module that it was made from.")
+    if isinstance(model, nn.Module):
+        require_bounded_module(model)
     if isinstance(model, nn.Module | Model) or _is_paddle_layer(model):
         return model
     if isinstance(model, torch.export.ExportedProgram):

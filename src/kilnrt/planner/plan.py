@@ -88,6 +88,8 @@ def reads(region: Region) -> list[Node]:
 
 
 def build_step(region: Region, target: Target) -> Step:
+    if region.backend == "eager":
+        return TorchBackend(compiled=False).build(region, target)
     graph = region.graph
     types = [(t.dtype, *map(graph.expr, t.shape)) for node in region.inputs for t in tensors(node)]
     exact = any(NO_TF32 in node.meta for node in region.nodes)
@@ -97,8 +99,7 @@ def build_step(region: Region, target: Target) -> Step:
         if count := len(measured_dims(region)):
             fallback = TorchBackend(compiled=False).build(region, target)
             step = MeasuredStep(step, fallback, [(dim.min, dim.max) for dim in graph.signature.dims[-count:]])
-        if region.backend != "eager":
-            target.steps[key] = step
+        target.steps[key] = step
     return step
 
 
