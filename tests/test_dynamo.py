@@ -122,7 +122,54 @@ def test_changed_weights_give_new_answers(change, device, watch):
     assert not torch.allclose(model(x), before, atol=1e-2)
     assert_close(fast(x), model(x))
     gc.collect()
-    assert watch.answers == 2 and [program() is None for program in watch.programs] == [True, False]
+    assert [program() is None for program in watch.programs] == ([True, False] if "new" in change else [False])
+
+
+def test_weights_that_keep_changing_are_left_to_pytorch_until_they_rest(monkeypatch, watch):
+    refits, refit = [], CompiledModel.refit
+    monkeypatch.setattr(CompiledModel, "refit", lambda *args, **kwargs: refits.append(refit(*args, **kwargs)))
+    model, x = mlp(), torch.randn(3, 16)
+    fast = compiled(model)
+    for _ in range(20):
+        assert_close(fast(x), model(x))
+        model[2].bias.data.add_(1)
+    assert len(refits) == 4
+    for _ in range(64):
+        watch.answers = 0
+        assert_close(fast(x), model(x))
+    assert (len(refits), len(watch.programs), watch.answers) == (5, 1, 1)
+
+
+def test_an_input_is_written_once_when_the_weights_have_changed(watch):
+    model = Function(lambda layer, total, x: total.add_(layer(x)) * 2, layer=nn.Linear(4, 4))
+    fast, x, (found, wanted) = compiled(model), torch.randn(4), (torch.zeros(4), torch.zeros(4))
+    for _ in range(3):
+        assert_close((fast(found, x), found), (model(wanted, x), wanted))
+        model.layer.bias.data.add_(1)
+    assert (len(watch.programs), watch.answers) == (1, 3)
+
+
+def test_the_kernel_notices_a_change_of_any_element(device):
+    pytest.importorskip("triton")
+    if device == "cpu" and torch.cuda.is_available():
+        pytest.skip("Triton's interpreter is off where there is a GPU")
+    from kilnrt.dynamo.checksum import Checksums
+
+    flat = torch.randn(40_003, device=device).half()
+    tensors = [flat[1:], torch.randn(5, 7, device=device).T[:, ::2], torch.ones(3, dtype=torch.int8, device=device)]
+    checksums, seen = Checksums([*tensors, torch.empty(0, device=device)]), set()
+
+    def is_new():
+        found = checksums.start()() if device == "cuda" else checksums.launch() or checksums.read()
+        return found not in seen and not seen.add(found)
+
+    assert is_new() and not is_new()
+    for tensor, place in ((0, 0), (0, 32_767), (0, -1), (1, (-1, -1)), (2, -1)):
+        tensors[tensor][place] *= -1
+        assert is_new()
+    for shift in (2, 2048):  # The same words in other columns, and in other rows.
+        flat[:4096] = flat[:4096].roll(shift)
+        assert is_new()
 
 
 def test_frozen_weights_are_not_read_again(watch):

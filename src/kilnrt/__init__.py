@@ -20,12 +20,14 @@ if TYPE_CHECKING:
     from kilnrt.core.calibration import Calibration as Calibration
     from kilnrt.core.device import Device as Device
     from kilnrt.core.errors import KilnError as KilnError
+    from kilnrt.core.errors import RefitError as RefitError
     from kilnrt.core.inputs import Dim as Dim
     from kilnrt.core.inputs import Input as Input
     from kilnrt.core.options import TensorRTOptions as TensorRTOptions
     from kilnrt.frontends.onnx import onnx_op as onnx_op
     from kilnrt.frontends.paddle import paddle_op as paddle_op
     from kilnrt.reports.profile import Profile as Profile
+    from kilnrt.reports.refit import RefitReport as RefitReport
     from kilnrt.reports.report import Report as Report
 
 # Resolved on first use, so that `import kilnrt` does not import torch.
@@ -48,6 +50,8 @@ _HOMES = {
     "Input": "core.inputs",
     "KilnError": "core.errors",
     "Profile": "reports.profile",
+    "RefitError": "core.errors",
+    "RefitReport": "reports.refit",
     "Report": "reports.report",
     "TensorRTOptions": "core.options",
 }

@@ -7,7 +7,7 @@ from typing import Any
 import typer
 
 import kilnrt
-from kilnrt.cli import bench, build, cache, compare, doctor, explain, flags, inspect, profile, run
+from kilnrt.cli import bench, build, cache, compare, doctor, explain, flags, inspect, profile, refit, run
 from kilnrt.core.errors import KilnError
 from kilnrt.core.extras import needs
 from kilnrt.reports.text import printable
@@ -29,6 +29,7 @@ for _command in (
     inspect.inspect,
     explain.explain,
     compare.compare,
+    refit.refit,
     cache.cache,
     doctor.doctor,
 ):

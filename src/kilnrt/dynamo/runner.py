@@ -5,7 +5,7 @@ from __future__ import annotations
 import threading
 import warnings
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
@@ -15,12 +15,13 @@ from torch import fx
 
 from kilnrt import api
 from kilnrt.compiled.model import CompiledModel
-from kilnrt.core.errors import CaptureError, InputError, KilnError
+from kilnrt.core.errors import CaptureError, InputError, KilnError, RefitError
 from kilnrt.dynamo.segment import Bound, Ranges, Segment
 from kilnrt.dynamo.weights import Fingerprint
 
 _PROMPT_BUILDS = 4
 _BACKOFF = 4
+_STEADY_CALLS = 64
 
 
 @dataclass
@@ -31,13 +32,32 @@ class _Instance:
     """
 
     storages: list[weakref.ref[torch.UntypedStorage]]
-    fingerprint: list[bytes] = field(default_factory=list)
+    fingerprint: Fingerprint
+    held: list[bytes] | None = None
     programs: dict[str, list[CompiledModel]] = field(default_factory=dict)
+    outdated: dict[str, list[CompiledModel]] = field(default_factory=dict)
+    steady_calls: int = 0
+    quick_changes: int = 0
+
+    def notice(self, fingerprint: list[bytes]) -> bool:
+        """Counts a call. Returns whether the weights are as they were, and else puts the programs aside."""
+        if self.held in (None, fingerprint):
+            self.held, self.steady_calls = fingerprint, self.steady_calls + 1
+            return True
+        self.quick_changes = self.quick_changes + 1 if self.steady_calls < _STEADY_CALLS else 0
+        self.held, self.steady_calls = fingerprint, 1
+        self.outdated, self.programs = self.outdated | self.programs, {}
+        return False
+
+    @property
+    def is_restless(self) -> bool:
+        """Weights that change on every call, as in training, are not worth a refit."""
+        return self.quick_changes > _PROMPT_BUILDS and self.steady_calls < _STEADY_CALLS
 
 
 class Runner:
     def __init__(self, module: fx.GraphModule, examples: Sequence[Any], keywords: dict[str, Any], frozen: bool) -> None:
-        self._module, self._keywords = module, keywords
+        self._module, self._keywords, self._frozen = module, keywords, frozen
         self._instances: dict[tuple[int, ...], _Instance] = {}
         self._seen: dict[str, tuple[int, int]] = {}
         self._builds = self._misses = 0
@@ -45,7 +65,6 @@ class Runner:
         self._refused, self._is_strict = False, keywords.get("require_full_compilation")
         try:
             self._segment = Segment(module, examples)
-            self._fingerprint = Fingerprint([] if frozen else [examples[i] for i in self._segment.weights])
         except KilnError as error:
             if self._is_strict:
                 raise
@@ -68,11 +87,21 @@ class Runner:
 
     def _compiled_run(self, args: Sequence[Any]) -> tuple[Any, ...] | None:
         segment = self._segment
-        instance, numbers = self._instance([args[i] for i in segment.weights]), repr(segment.numbers_in(args))
-        inputs = [args[i] for i in segment.inputs]
-        for program in reversed(instance.programs.get(numbers, ())):
-            with suppress(InputError):
-                return program(*inputs)
+        weights, inputs = [args[i] for i in segment.weights], [args[i] for i in segment.inputs]
+        instance, numbers = self._instance(weights), repr(segment.numbers_in(args))
+        fingerprint = instance.fingerprint.start(weights)
+        # The program is queued while the weights are read, unless its writes could not be taken back.
+        early = _first_answer((p for p in instance.programs.get(numbers, ()) if not p.signature.writes), inputs)
+        if instance.notice(fingerprint()) and early is not None:
+            return early
+        if instance.is_restless:
+            return None
+        for program in instance.outdated.pop(numbers, ()):
+            with suppress(RefitError), torch.inference_mode(False):
+                program.refit(Bound(segment, args), progress=False)
+                instance.programs.setdefault(numbers, []).append(program)
+        if (answer := _first_answer(instance.programs.get(numbers, ()), inputs)) is not None:
+            return answer
         for name, (position, axis) in segment.dims.items():
             size = args[position].shape[axis]
             low, high = self._seen.get(name, (size, size))
@@ -81,18 +110,14 @@ class Runner:
             return None
         program, covers_earlier = self._build(args)
         instance.programs[numbers] = [program] if covers_earlier else [*instance.programs.get(numbers, ()), program]
-        with suppress(InputError):  # A written input shares memory with another.
-            return program(*inputs)
-        return None
+        return _first_answer([program], inputs)  # None if a written input shares memory with another.
 
     def _instance(self, weights: list[torch.Tensor]) -> _Instance:
         key = tuple(map(torch.Tensor.data_ptr, weights))
         instance = self._instances.get(key)
         if instance is None:
             storages = [weakref.ref(w.untyped_storage(), lambda _: self._instances.pop(key, None)) for w in weights]
-            instance = self._instances[key] = _Instance(storages)
-        if (fingerprint := self._fingerprint(weights)) != instance.fingerprint:
-            instance.fingerprint, instance.programs = fingerprint, {}
+            instance = self._instances[key] = _Instance(storages, Fingerprint([] if self._frozen else weights))
         return instance
 
     def _is_time_to_build(self) -> bool:
@@ -122,3 +147,11 @@ class Runner:
     def _refuse(self, error: KilnError) -> None:
         self._refused = True
         warnings.warn(f"kilnrt leaves a graph of torch.compile to PyTorch. {error}", stacklevel=2)
+
+
+def _first_answer(programs: Iterable[CompiledModel], inputs: Sequence[Any]) -> tuple[Any, ...] | None:
+    """From the newest program that takes these inputs."""
+    for program in reversed(list(programs)):
+        with suppress(InputError):
+            return program(*inputs)
+    return None

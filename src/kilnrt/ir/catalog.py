@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -9,6 +10,7 @@ from typing import Any
 import torch
 
 from kilnrt.ir.nodes import dtype_name
+from kilnrt.ir.tensors import to_bytes
 
 
 @dataclass(frozen=True)
@@ -22,13 +24,13 @@ class Entry:
 
 @dataclass(frozen=True)
 class Catalog:
-    """`pinned` names the tensors whose values shaped the graph, which therefore holds for no others.
+    """`pinned` has the digest of each tensor whose value shaped the graph, which therefore holds for no others.
 
     A model file also has two digests: of its `structure`, and of the `constants` that are part of its code.
     """
 
     tensors: dict[str, Entry] = field(default_factory=dict)
-    pinned: tuple[str, ...] = ()
+    pinned: dict[str, str] = field(default_factory=dict)
     structure: str | None = None
     constants: str | None = None
 
@@ -39,6 +41,10 @@ def entries(tensors: Mapping[str, torch.Tensor]) -> dict[str, Entry]:
         key: Entry(tuple(tensor.shape), dtype_name(tensor.dtype), firsts.setdefault(identity(tensor), key))
         for key, tensor in tensors.items()
     }
+
+
+def digest(tensor: torch.Tensor) -> str:
+    return hashlib.sha256(to_bytes(tensor.detach())).hexdigest()
 
 
 def identity(tensor: torch.Tensor) -> Any:

@@ -10,6 +10,7 @@ import re
 from collections.abc import Iterable
 from typing import Any
 
+import msgspec
 import torch
 from torch import fx
 
@@ -18,6 +19,7 @@ from kilnrt.core import limits, sizes
 from kilnrt.core.errors import FileError
 from kilnrt.core.signature import Signature
 from kilnrt.ir import allowed
+from kilnrt.ir.catalog import Catalog
 from kilnrt.ir.graph import Graph
 from kilnrt.ir.nodes import ancestors, dtype_name, is_size, is_weight, value
 from kilnrt.ir.origins import Origin, origins
@@ -132,6 +134,7 @@ def encode_graph(graph: Graph) -> dict[str, Any]:
         "recipes": encode(recipes, graph.device),
         "recipe_names": [node.name for node in recipes],
         "host_weights": [name for name in weights.values if value(weights.nodes[name]).device != graph.device],
+        "catalog": msgspec.to_builtins(weights.catalog),
     }
 
 
@@ -149,7 +152,7 @@ def decode_graph(
         with mode:
             return torch.empty(shape, dtype=dtype, device="cpu" if on_host else device)
 
-    weights = Weights(decode(data["recipes"], device), values=tensors)
+    weights = Weights(decode(data["recipes"], device), values=tensors, catalog=decode_catalog(data))
     for name, node in zip(data["recipe_names"], weights.recipes.nodes, strict=True):
         weights.add(node, name)
         if name in tensors:
@@ -170,6 +173,10 @@ def decode_graph(
         elif node.op == "call_function":
             graph.infer(node)
     return graph
+
+
+def decode_catalog(data: dict[str, Any]) -> Catalog:
+    return msgspec.convert(data.get("catalog", {}), Catalog)
 
 
 def to_module(graph: fx.Graph, weights: dict[str, torch.Tensor]) -> fx.GraphModule:

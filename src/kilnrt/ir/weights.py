@@ -10,7 +10,7 @@ import torch
 from torch import fx
 
 from kilnrt.core.spool import Spool
-from kilnrt.ir.catalog import Catalog
+from kilnrt.ir.catalog import Catalog, digest
 from kilnrt.ir.nodes import ancestors, apply, aten, is_weight, value
 from kilnrt.ir.tensors import to_bytes
 
@@ -94,15 +94,16 @@ class Weights:
         are folded into other weights, such as a batch norm's.
         """
         if self.memory is None:
-            pinned = {key for name in self._read for key in self.sources(name)}.union(self.catalog.pinned)
-            self.catalog = replace(self.catalog, pinned=tuple(sorted(pinned)))
+            read = ancestors(self.nodes[name] for name in self._read)
+            pinned = {key: digest(self.values[node.name]) for node in read if (key := node.meta.get("source"))}
+            self.catalog = replace(self.catalog, pinned=self.catalog.pinned | pinned)
         kept = dict.fromkeys(_names(model_nodes))
         for name in list(kept):
             recipe = ancestors([self.nodes[name]])
-            leaves = [node for node in recipe if node.op == "placeholder"]
-            trained = [node for node in leaves if node.meta["source"]]
-            mixes = len(trained) > 1 and any(node.target not in MOVES for node in recipe if node not in leaves)
-            kept |= dict.fromkeys(n.name for n in leaves if n not in trained or (mixes and self._may_keep(n.name)))
+            kept |= dict.fromkeys(node.name for node in recipe if node.op == "placeholder" and not node.meta["source"])
+            computes = any(node.op != "placeholder" and node.target not in MOVES for node in recipe)
+            if computes and len(self.sources(name)) > 1:
+                kept |= dict.fromkeys(node.name for node in recipe if self._may_keep(node.name))
         self.memory, self.values = spooled((name, self.peek(name)) for name in kept)
 
     def _may_keep(self, name: str) -> bool:

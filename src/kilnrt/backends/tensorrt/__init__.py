@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,12 +17,27 @@ from kilnrt.backends.tensorrt.builder import build_plan
 from kilnrt.backends.tensorrt.parser import parse_plan
 from kilnrt.backends.tensorrt.progress import interruptible
 from kilnrt.backends.tensorrt.support import refusal
+from kilnrt.core.errors import BuildError
 from kilnrt.core.options import TensorRTOptions
 from kilnrt.core.signature import Signature
 from kilnrt.ir.graph import Graph
 from kilnrt.ir.region import Region
+from kilnrt.ir.tensors import to_bytes
 from kilnrt.runtime.engine import EngineLayout, EngineStep
 from kilnrt.runtime.tensorrt_library import find_library
+
+
+@dataclass
+class UnloadedEngine:
+    """Built without a GPU, so it can only be saved."""
+
+    plan: Any
+    layout: EngineLayout
+    weights: dict[str, Any]
+
+    def saved(self) -> tuple[dict[str, Any], dict[str, Any]]:
+        weights = {name: to_bytes(tensor) for name, tensor in self.weights.items()}
+        return msgspec.to_builtins(self.layout), {"engine": memoryview(self.plan), **weights}
 
 
 class TensorRTBackend(Backend):
@@ -29,26 +47,34 @@ class TensorRTBackend(Backend):
     def refusal(self, graph: Graph, node: Node) -> str | None:
         return refusal(graph, node, self.library)
 
-    def build(self, region: Region, target: Target) -> EngineStep:
-        weights: dict[str, Any] = {}
-        plan, layout = build_plan(region, self.library, self.options, target.device, target.events, outside=weights)
-        return self._load(plan, layout, target, b"", weights)
+    def build(self, region: Region, target: Target) -> Any:
+        if not target.options.refittable:
+            return self._build(region, target, refittable=False)
+        try:
+            return self._build(region, target, refittable=True)
+        except BuildError as error:  # TensorRT for RTX 1.5 and 1.6 cannot refit a product on Hopper.
+            reason = str(error)
+        step = self._build(region, target, refittable=False)
+        step.layout = replace(step.layout, packing={**(step.layout.packing or {}), "refusal": reason})
+        return step
 
     def parse(self, path: Path, signature: Signature, target: Target, tf32: bool) -> EngineStep:
         """A whole ONNX file, through TensorRT's own parser."""
         plan, layout = parse_plan(path, signature, self.library, self.options, target.device, target.events, tf32)
-        return self._load(plan, layout, target, b"", {})
+        return self._load(partial(EngineStep, self.library, plan, layout), plan, target)
 
     def restore(self, saved: Saved, target: Target) -> EngineStep:
-        layout = msgspec.convert(saved.settings, EngineLayout)
-        buffers = dict(saved.buffers)
-        plan, kernels = buffers.pop("engine"), buffers.pop("kernels", b"")
-        weights = {name: target.arrays.from_bytes(data) for name, data in buffers.items()}
-        return self._load(plan, layout, target, kernels, weights)
+        load = partial(EngineStep.restored, self.library, saved.settings, saved.buffers)
+        return self._load(load, saved.buffers["engine"], target)
 
-    def _load(self, plan: Any, layout: EngineLayout, target: Target, kernels: bytes, weights: Any) -> EngineStep:
-        def load() -> EngineStep:
-            return EngineStep(self.library, plan, layout, target.arrays, self.options.timing_cache, kernels, weights)
+    def _build(self, region: Region, target: Target, refittable: bool) -> EngineStep | UnloadedEngine:
+        weights: dict[str, Any] = {}
+        settings = self.library, self.options, target.device, target.events
+        plan, layout = build_plan(region, *settings, outside=weights, refittable=refittable)
+        if target.device.type == "cpu":
+            return UnloadedEngine(plan, layout, weights)
+        return self._load(partial(EngineStep, self.library, plan, layout, weights=weights), plan, target)
 
+    def _load(self, load: Callable[..., EngineStep], plan: Any, target: Target) -> EngineStep:
         with target.events.stage("load engine"):
-            return interruptible(load, target.device, plan)
+            return interruptible(partial(load, target.arrays, self.options.timing_cache), target.device, plan)

@@ -11,6 +11,7 @@ from typing import Any
 from kilnrt.backends.base import NO_TF32
 from kilnrt.backends.tensorrt.network import Network
 from kilnrt.backends.tensorrt.progress import interruptible, monitor
+from kilnrt.backends.tensorrt.refitting import name_weights
 from kilnrt.backends.tensorrt.translate import translate
 from kilnrt.core.device import Device
 from kilnrt.core.errors import KilnError
@@ -19,7 +20,6 @@ from kilnrt.core.files import atomic_write
 from kilnrt.core.inputs import Dim
 from kilnrt.core.options import TensorRTOptions
 from kilnrt.core.spool import Spool
-from kilnrt.ir.nodes import allows_tf32
 from kilnrt.ir.outline import outline
 from kilnrt.ir.quantization import QUANTIZE
 from kilnrt.ir.region import Region
@@ -36,19 +36,24 @@ def build_plan(
     events: Events,
     names: tuple[Sequence[str], Sequence[str]] | None = None,
     outside: dict[str, Any] | None = None,
+    refittable: bool = False,
 ) -> tuple[Any, EngineLayout]:
     """The engine as a buffer, and how to call it. `outside` receives weights that the engine takes as inputs."""
     builder, raw = new_network(library)
     # A product that is split in three for FP32's sake could not be fused with its quantisation.
-    tf32 = allows_tf32(region.graph.calls()) or bool(region.graph.calls(QUANTIZE))
+    tf32 = region.graph.allows_tf32() or bool(region.graph.count(QUANTIZE))
     tf32 = tf32 and not any(NO_TF32 in node.meta for node in region.nodes)
     net = Network(library, raw, region.graph, options, tf32)
     net.outside, net.device = outside, device.to_torch()
-    layout = replace(translate(net, region, names), dla_core=device.dla_core, outline=outline(region))
+    with net.packing:
+        layout = translate(net, region, names)
+    refittable = name_weights(net, refittable)
+    layout = replace(layout, dla_core=device.dla_core, outline=outline(region), packing=net.packing.saved())
     if options.dump_dir is not None:
         _dump(net, Path(options.dump_dir))
     dims, weights = region.graph.signature.dims, region.graph.weights.memory
-    return build_network(builder, raw, layout, dims, library, options, device, events, net.tf32, weights), layout
+    settings = library, options, device, events, net.tf32, weights, refittable
+    return build_network(builder, raw, layout, dims, *settings), layout
 
 
 def new_network(library: Library) -> tuple[Any, Any]:
@@ -71,10 +76,13 @@ def build_network(
     events: Events,
     tf32: bool,
     weights: Any = None,
+    refittable: bool = False,
 ) -> Any:
     """`weights` is the spool that the network reads, whose pages are given back during the build."""
     trt, config = library.trt, builder.create_builder_config()
     configure(config, library, options, device, tf32)
+    if refittable:
+        config.set_flag(trt.BuilderFlag.REFIT_INDIVIDUAL)
     _add_profile(builder, config, layout, dims)
     cache_path = None if library.is_rtx or not options.timing_cache else Path(options.timing_cache)
     if cache_path:

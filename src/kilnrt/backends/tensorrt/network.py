@@ -19,6 +19,7 @@ from kilnrt.core.spool import release
 from kilnrt.ir.graph import Graph
 from kilnrt.ir.nodes import tensors
 from kilnrt.ir.origins import origins
+from kilnrt.ir.packing import Packing
 from kilnrt.runtime.tensorrt_library import Library
 
 DTYPES = {
@@ -63,7 +64,8 @@ class Network:
         self.library, self.trt, self.raw, self.graph, self.options = library, library.trt, raw, graph, options
         self.tf32 = tf32
         self.dims: Any = {}
-        self._memory: list[torch.Tensor] = []  # TensorRT reads weights in place, at build time.
+        self.packing = Packing(graph.weights)
+        self.held: list[torch.Tensor] = []  # TensorRT reads weights in place, at build time.
         self._shared: dict[Any, Any] = {}
 
     @property
@@ -123,7 +125,7 @@ class Network:
     def weights(self, tensor: torch.Tensor | None, dtype: torch.dtype) -> Any:
         if tensor is None:
             return self.trt.Weights(self.trt_dtype(dtype))
-        self._memory.append(dense := tensor.to(dtype).contiguous())
+        self.held.append(dense := tensor.to(dtype).contiguous())
         return self.trt.Weights(self.trt_dtype(dtype), dense.data_ptr(), dense.numel())
 
     def place(self, tensor: torch.Tensor) -> Any:
@@ -274,10 +276,10 @@ class Network:
 
     def in_parts(self, product: Callable[[Value, Value], Value], a: Value, b: Value, may_be_inputs: bool) -> Value:
         """Three products that restore the bits which TF32 loses."""
-        (a_high, a_low), (b_high, b_low) = self._split(a, may_be_inputs), self._split(b, may_be_inputs)
+        (a_high, a_low), (b_high, b_low) = self.split(a, may_be_inputs), self.split(b, may_be_inputs)
         return product(a_high, b_high) + (product(a_high, b_low) + product(a_low, b_high))
 
-    def _split(self, x: Value, may_be_input: bool) -> tuple[Value, Value]:
+    def split(self, x: Value, may_be_input: bool) -> tuple[Value, Value]:
         """The leading bits, which TF32 holds exactly, and the rest."""
         if x.constant is None:
             high = x.to(torch.bfloat16).to(torch.float32)
@@ -300,5 +302,6 @@ class Network:
 
     def _from_outside(self, weight: torch.Tensor) -> Value:
         assert self.outside is not None
-        self.outside[name := f"weight_{len(self.outside)}"] = weight.contiguous()
+        self.outside[name := f"weight_{len(self.outside)}"] = dense = weight.contiguous()
+        self.packing.add_slot(name, dense)
         return Value(self, weight.dtype, self.raw.add_input(name, self.trt_dtype(weight.dtype), tuple(weight.shape)))

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from kilnrt.frontends.imported.graph import Block, Model
-from kilnrt.ir.catalog import Catalog, entries
+from kilnrt.ir.catalog import Catalog, digest, entries
 from kilnrt.ir.tensors import to_bytes
 
 MAX_KNOWN_WEIGHT = 8  # Enough for the scales of a resize, which files often store as a weight.
@@ -48,10 +48,11 @@ def catalog_of(model: Model) -> Catalog:
     forms = [(t.dtype, tuple(t.shape), "weight") if n in model.weights else described(t) for n, t in used.items()]
     structure.update(repr((code, forms, [item.dtype for item in model.inputs])).encode())
     weights = {name: tensor for name, tensor in used.items() if name in model.weights} | model.weights
-    return Catalog(entries(weights), _read_as_numbers(model), structure.hexdigest(), constants.hexdigest())
+    pinned = {name: digest(model.weights[name]) for name in _read_as_numbers(model)}
+    return Catalog(entries(weights), pinned, structure.hexdigest(), constants.hexdigest())
 
 
-def _read_as_numbers(model: Model) -> tuple[str, ...]:
+def _read_as_numbers(model: Model) -> list[str]:
     """The small weights whose values the evaluator may give to an op as numbers, such as the scales of a resize."""
     sources: dict[str | None, frozenset[str]] = dict.fromkeys(model.constants, frozenset())
     inputs = zip(model.main.inputs, model.inputs, strict=True)
@@ -67,4 +68,4 @@ def _read_as_numbers(model: Model) -> tuple[str, ...]:
         found.update(*(sources.get(name, ()) for name in numbers))
         if all(name in sources for name in reads):
             sources |= dict.fromkeys(node.outputs, frozenset().union(*(sources[name] for name in reads)))
-    return tuple(sorted(found))
+    return sorted(found)

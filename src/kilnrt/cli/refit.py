@@ -1,0 +1,34 @@
+"""`kilnrt refit`."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+import kilnrt
+from kilnrt.cli import common
+
+_WEIGHTS = "A safetensors file, a folder of them, or a model of the same structure, such as an ONNX or Paddle file."
+
+
+def refit(
+    model: Annotated[Path, Argument(help="The .kiln file.", show_default=False)],
+    weights: Annotated[str, Argument(help=_WEIGHTS, show_default=False)],
+    output: Annotated[Path | None, Option("--output", "-o", help="Where to save. The default is MODEL itself.")] = None,
+    data: Annotated[
+        list[Path] | None, Option("--data", help="Batches to calibrate a quantised model on, as for `kilnrt build`.")
+    ] = None,
+    tolerance: Annotated[float | None, Option(help="The error that a quantised model's outputs may have.")] = None,
+    device: common.DeviceName = None,
+    as_json: common.Json = False,
+) -> None:
+    """Give a compiled model new weights, verify it and save it."""
+    output = output or model
+    common.require_outputs([output], [weights, *common.batch_files(data)])
+    with common.results_only_on_stdout():
+        fast = kilnrt.load(model, device=device)
+        report = fast.refit(weights, data=common.batches(data), tolerance=tolerance)
+        fast.save(output)
+    common.show(as_json, report.to_dict() | {"output": str(output)}, f"{report}\nSaved {output}.")

@@ -1,0 +1,109 @@
+"""A back end's recorded packing, replayed on new weights, against what it packs from a model that has those."""
+
+import json
+
+import pytest
+import torch
+from fused_cases import CASES, create
+from support import Function
+from test_refit import Folding, changed
+from torch import nn
+
+import kilnrt
+from kilnrt.backends.fused.kernels.tiles import Gpu
+from kilnrt.backends.fused.lowering import Lowering
+from kilnrt.backends.tensorrt import builder, refitting
+from kilnrt.compiled.compiling import prepare
+from kilnrt.compiled.refitting.deriving import Recipes
+from kilnrt.compiled.refitting.in_place import Slots
+from kilnrt.core.events import Events
+from kilnrt.core.options import Options
+from kilnrt.ir.packing import Packing
+from kilnrt.ir.serialize import encode_graph
+from kilnrt.planner.plan import split
+from kilnrt.runtime.tensorrt_library import find_library
+
+CPU = torch.device("cpu")
+
+
+def regions(model, inputs, backend, precision):
+    options = Options(min_block_size=1, precision=precision)
+    graph = prepare(model, inputs, None, "cpu", options, Events()).graph
+    graph.weights.settle(graph.fx.nodes)
+    return [region for region in split(graph, backend, options).regions if region.backend == backend]
+
+
+def replayed(region, packing, model):
+    weights, packing = region.graph.weights, json.loads(json.dumps(packing))
+    values = Recipes(encode_graph(region.graph), weights.catalog, model.state_dict(), CPU).derive(weights.values)
+    slots = Slots(packing, CPU)
+    return {name: slots.compute(name, values) for name in slots.nodes}, values.new.keys() & packing["fixed"]
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_fused_constants(name):
+    (model, shapes), packed = create(name, 0), []
+    other, inputs = changed(model), [kilnrt.Input((2, *shape)) for shape in shapes]
+    for source in (other, model):
+        (region,) = regions(source, inputs, "fused", "fp16" if len(name) % 2 else None)
+        packed.append((lowering := Lowering(region, Gpu(90, 132, 232448))).pack_constants(CPU))
+    slots, fixed = replayed(region, lowering.schedule.packing.saved(), other)
+    for offset, tensor in slots.items():
+        packed[1][int(offset) :][: tensor.nbytes] = tensor.reshape(-1).contiguous().view(torch.uint8)
+    assert not fixed and packed[0].equal(packed[1])
+
+
+@pytest.fixture
+def unbuilt(monkeypatch):
+    """TensorRT builds a refittable engine only on a GPU. What is recorded depends on the network alone."""
+    monkeypatch.setattr(builder, "build_network", lambda *_: None)
+
+
+def large():
+    return nn.Sequential(nn.Embedding(1024, 512), nn.Linear(512, 512), nn.ConvTranspose1d(16, 4, 3, 2, dilation=2))
+
+
+@pytest.mark.parametrize("precision", ["fp16", None])
+@pytest.mark.parametrize("make", [Folding, large])
+def test_engine_constants(make, precision, unbuilt, monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+    held, weights = [], refitting._weights
+    monkeypatch.setattr(refitting, "_weights", lambda trt, tensor: held.append(tensor) or weights(trt, tensor))
+    other, tensors = changed(model := make().eval()), []
+    for source in (other, model):
+        (region,), outside = regions(source, (torch.randint(64, (2, 16)),), "tensorrt", precision), {}
+        settings = find_library(), Options().tensorrt, kilnrt.Device("cpu"), Events()
+        _, layout = builder.build_plan(region, *settings, outside=outside, refittable=True)
+        tensors.append([*outside.values(), *held])
+        held.clear()
+    slots, fixed = replayed(region, layout.packing, other)
+    assert slots and not fixed and bool(outside) == (make is large)
+    torch.testing.assert_close([t.flatten() for t in slots.values()], [t.flatten() for t in tensors[0]], rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("refittable", [False, True])
+def test_an_engine_names_the_weights_that_it_cannot_change(refittable, unbuilt):
+    limit, layer = nn.Parameter(torch.rand(4)), nn.Linear(4, 4)
+    model = Function(lambda layer, limit, x: layer(x).clamp(max=limit), layer=layer, limit=limit)
+    (region,) = regions(model, (torch.ones(2, 4),), "tensorrt", None)
+    settings = find_library(), Options().tensorrt, kilnrt.Device("cpu"), Events()
+    _, layout = builder.build_plan(region, *settings, refittable=refittable)
+    fixed = {key for name in layout.packing["fixed"] for key in region.graph.weights.sources(name)}
+    assert fixed == ({"limit"} if refittable else {"limit", "layer.weight", "layer.bias"})
+
+
+READS = {
+    "as a number": lambda weight: torch.ones(2) * float(weight[0]),
+    "into another tensor": lambda weight: torch.zeros(4).copy_(weight),
+    "into a view": lambda weight: ((whole := torch.zeros(8))[:4].copy_(weight), whole)[1],
+    "with a tensor from elsewhere": lambda weight: weight * torch.tensor([1.0, 2, 3, 4]),
+}
+
+
+@pytest.mark.parametrize("read", READS)
+def test_what_cannot_be_replayed_fixes_the_weight(read):
+    (region,) = regions(Function(torch.add, weight=torch.rand(4)), (torch.ones(4),), "eager", None)
+    (name,) = region.graph.weights.values
+    with (packing := Packing(region.graph.weights)):
+        packing.add_slot("slot", READS[read](packing.weight(name)))
+    assert packing.saved() == {"nodes": [], "slots": {}, "fixed": [name]}
