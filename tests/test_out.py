@@ -159,7 +159,7 @@ def test_host_input_is_free_at_once_and_the_call_does_not_wait():
     for x in (torch.zeros(1000), torch.zeros(1000).pin_memory()):
         fast(x)
         torch.cuda.synchronize()
-        torch.cuda._sleep(200_000_000)
+        torch.cuda._sleep(500_000_000)
         results = [fast(x.fill_(0))]
         assert not torch.cuda.current_stream().query()
         results += [fast(x.fill_(number)) for number in range(1, 6)]

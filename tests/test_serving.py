@@ -105,6 +105,15 @@ def test_requests_share_calls_but_not_errors(scorer, monkeypatch):
     assert_close(found[len(bad) :], [answers(model, request) for request in good])
 
 
+def test_bf16_travels_as_fp32(tmp_path):
+    predictor = Predictor(save(tmp_path, Function(lambda x: x * 2), Input((BATCH,), torch.bfloat16)), device="cpu")
+    assert_close(predictor({"arg0": [1.5, 257.0, -3]}), {"result": np.float32([3, 512, -6])}, 0)
+
+
+def test_serving_imports_no_torch():
+    assert python("-c", "import sys, kilnrt.serving; sys.exit('torch' in sys.modules)").returncode == 0
+
+
 def test_what_cannot_be_served_is_refused(scorer, tmp_path):
     with pytest.raises(KilnError, match="inputs are ids, weight"):
         Predictor(scorer[0], device="cpu", columns={"id": "words"})

@@ -54,7 +54,7 @@ class TorchArrays:
 
     def adopt(self, leaf: Any, name: str) -> torch.Tensor:
         if isinstance(leaf, np.ndarray) and leaf.dtype.type.__module__ == "ml_dtypes":  # DLPack does not take these.
-            return self.from_host(np.require(leaf, requirements="CW"))
+            return self.from_host(np.require(leaf, requirements=["C", "W"]))
         tensor = to_tensor(leaf, name)
         return tensor.resolve_conj().resolve_neg() if tensor.is_conj() or tensor.is_neg() else tensor
 

@@ -90,7 +90,7 @@ class _Launch:
     def __init__(self, first: int, counts: list[int]) -> None:
         rows = len(counts)
         self.rows, self.targets, self.sources = slice(first, first + rows), slice(rows), slice(_ROWS, _ROWS + rows)
-        self.table = (ctypes.c_uint64 * (3 * _ROWS))(*[0] * (2 * _ROWS), *counts)
+        self.table: Any = (ctypes.c_uint64 * (3 * _ROWS))(*[0] * (2 * _ROWS), *counts)
         self._table_address = ctypes.c_void_p(ctypes.addressof(self.table))
         self.arguments = ctypes.addressof(self._table_address)
         self.stream: int | None = None

@@ -80,11 +80,13 @@ class Executor:
 
     def warm_up(self, inputs: list[Any], sizes: Sizes, afterwards: str = "never") -> None:
         """Capture these sizes. If no call may capture afterwards, the pool first grows to its limit."""
-        on_gpu = self.arrays.gpu_id is not None
+        if self.arrays.gpu_id is None:
+            self.run(inputs, sizes)
+            return
         with self._lock, self._on_device():
-            while on_gpu and afterwards == "never" and len(self.contexts) < self.max_contexts:
+            while afterwards == "never" and len(self.contexts) < self.max_contexts:
                 self._grow()
-            caller = self.arrays.stream() if on_gpu else None, _thread.identity
+            caller = self.arrays.stream(), _thread.identity
             for policy in ("never", "always"):
                 with self.capturing(policy, afterwards):
                     for context in self.contexts:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
 import itertools
 import math
 import weakref
@@ -95,6 +94,6 @@ class Staging:
 def _pinned(count: int) -> np.ndarray:
     """With unified addressing, kernels reach it at the host's own address."""
     address = int(checked(driver.cuMemAllocHost(count)))
-    memory = np.frombuffer((ctypes.c_byte * count).from_address(address), np.uint8)
-    weakref.finalize(memory, driver.cuMemFreeHost, address).atexit = False
+    memory = host_view(Layout(address, (count,), (1,), "uint8", 1, None), None)
+    weakref.finalize(memory.base, driver.cuMemFreeHost, address).atexit = False
     return memory

@@ -8,14 +8,13 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
-import torch
 
-from kilnrt import api
-from kilnrt.compiled.model import CompiledModel
+import kilnrt
+from kilnrt.core.dtypes import numpy_dtype
 from kilnrt.core.errors import InputError, KilnError
-from kilnrt.core.signature import TensorSpec
-from kilnrt.ir.tensors import to_numpy
+from kilnrt.core.signature import Sizes, TensorSpec
 from kilnrt.runtime.host import on_host
+from kilnrt.runtime.model import Model
 
 Columns = dict[str, np.ndarray]
 
@@ -31,7 +30,7 @@ class Predictor:
     def __init__(
         self, path: str | os.PathLike[str], *, device: Any = None, columns: Mapping[str, str] | None = None
     ) -> None:
-        self.model = api.load(path, device=device, progress=False)
+        self.model: Model = kilnrt.load(path, device=device, progress=False)
         signature, columns = self.model.signature, columns or {}
         if signature.state:
             raise KilnError(
@@ -54,22 +53,22 @@ class Predictor:
     def answer(self, requests: Sequence[Any]) -> list[Columns | KilnError]:
         """The results of each request, or its own error. Requests whose rows have the same shapes share calls."""
         answers: dict[int, Columns | KilnError] = {}
-        groups: dict[Any, dict[int, list[torch.Tensor]]] = defaultdict(dict)
+        groups: dict[Any, dict[int, list[np.ndarray]]] = defaultdict(dict)
         for index, request in enumerate(requests):
             try:
                 inputs = self._inputs(request)
-                groups[tuple(tensor.shape[1:] for tensor in inputs) if self.rows else index][index] = inputs
+                groups[tuple(array.shape[1:] for array in inputs) if self.rows else index][index] = inputs
             except KilnError as error:
                 answers[index] = error
         for group in groups.values():
             answers |= zip(group, self._answer_together(list(group.values())), strict=True)
         return [answers[index] for index in range(len(requests))]
 
-    def _answer_together(self, group: list[list[torch.Tensor]]) -> list[Columns | KilnError]:
+    def _answer_together(self, group: list[list[np.ndarray]]) -> list[Columns | KilnError]:
         try:
             if len(group) == 1:
                 return [self._predict(group[0])]
-            results = self._predict(list(map(torch.cat, zip(*group, strict=True))))
+            results = self._predict(list(map(np.concatenate, zip(*group, strict=True))))
         except Exception as error:
             if len(group) > 1:  # One request's data must not fail the others.
                 return [self._answer_together([inputs])[0] for inputs in group]
@@ -78,59 +77,72 @@ class Predictor:
         parts = zip(*(np.split(column, ends) for column in results.values()), strict=True)
         return [dict(zip(results, part, strict=True)) for part in parts]
 
-    def _inputs(self, batch: Any) -> list[torch.Tensor]:
+    def _inputs(self, batch: Any) -> list[np.ndarray]:
         if not isinstance(batch, Mapping):
             raise InputError(f"A batch maps the names {', '.join(self._columns)} to arrays, not {batch!r:.80}.")
         if missing := [column for column in self._columns if column not in batch]:
             raise InputError(f"There is no column {missing[0]!r} among {list(batch)!r:.200}.")
         specs = self.model.signature.inputs
-        inputs = [_tensor(batch[column], column, spec) for column, spec in zip(self._columns, specs, strict=True)]
-        if self.rows and (len({tensor.shape[:1] for tensor in inputs}) > 1 or not inputs[0].ndim):
+        inputs = [_array(batch[column], column, spec) for column, spec in zip(self._columns, specs, strict=True)]
+        if self.rows and (len({array.shape[:1] for array in inputs}) > 1 or not inputs[0].ndim):
             shapes = ", ".join(f"{c!r} is {list(t.shape)}" for c, t in zip(self._columns, inputs, strict=True))
             raise InputError(f"The columns must have the same number of rows, but {shapes}.")
         return inputs
 
-    def _predict(self, inputs: list[torch.Tensor]) -> Columns:
+    def _predict(self, inputs: list[np.ndarray]) -> Columns:
         names = self.model.signature.result_names
         if self.rows is None:
             return dict(zip(names, _run(self.model, inputs), strict=True))
         (least, most), parts = self.rows, []
-        for chunk in zip(*(tensor.split(most) for tensor in inputs), strict=True):
-            count = len(chunk[0])
-            parts.append([result[:count] for result in _run(self.model, [_padded(t, least) for t in chunk])])
+        for start in range(0, len(inputs[0]) or 1, most):
+            chunk = [array[start : start + most] for array in inputs]
+            parts.append([result[: len(chunk[0])] for result in _run(self.model, [_padded(a, least) for a in chunk])])
         return dict(zip(names, map(np.concatenate, zip(*parts, strict=True)), strict=True))
 
 
-def _run(model: CompiledModel, inputs: list[torch.Tensor]) -> list[np.ndarray]:
-    """As NumPy arrays, the inputs take the path through pinned memory."""
-    results = model.call_flat([on_host(tensor, model.executor.arrays) for tensor in inputs])
-    return [to_numpy(r) if isinstance(r, torch.Tensor) else np.asarray(r) for r in results]
+def sample_results(model: Model) -> list[np.ndarray]:
+    """Those for synthetic inputs of the usual sizes."""
+    return _run(model, _synthetic(model, model.signature.corner("opt")))
 
 
-def _padded(tensor: torch.Tensor, rows: int) -> torch.Tensor:
+def _synthetic(model: Model, sizes: Sizes) -> list[np.ndarray]:
+    return [on_host(array, model.executor.arrays) for array in model.synthetic_inputs(sizes)]
+
+
+def _run(model: Model, inputs: list[np.ndarray]) -> list[np.ndarray]:
+    return [np.asarray(on_host(result, model.executor.arrays)) for result in model.call_flat(inputs)]
+
+
+def _padded(array: np.ndarray, rows: int) -> np.ndarray:
     """Repeats a real row, which is valid data where zeros might not be."""
-    if len(tensor) >= rows:
-        return tensor
-    row = tensor[-1] if len(tensor) else tensor.new_zeros(tensor.shape[1:])
-    return torch.cat((tensor, row.expand(rows - len(tensor), *row.shape)))
+    if len(array) >= rows:
+        return array
+    row = array[-1:] if len(array) else np.zeros((1, *array.shape[1:]), array.dtype)
+    return np.concatenate((array, row.repeat(rows - len(array), 0)))
 
 
-def _tensor(column: Any, name: str, spec: TensorSpec) -> torch.Tensor:
-    """JSON and tables hold 64-bit numbers. Floats may round to the input's type, and other values must fit it."""
+def _array(column: Any, name: str, spec: TensorSpec) -> np.ndarray:
+    """JSON and tables hold 64-bit numbers. Floats may round to the input's type, and other values must fit it.
+
+    It is a copy, since the model may write to its input.
+    """
     try:
-        array = np.asarray(column)
-        array = np.asarray(array.tolist()) if array.dtype == object else array
-        given = torch.from_numpy(array.astype(array.dtype.newbyteorder("="), order="C"))
+        given = np.asarray(column)
+        given = np.asarray(given.tolist()) if given.dtype == object else given
     except (TypeError, ValueError):
-        raise InputError(f"The column {name!r} must hold numbers, in rows of one shape.") from None
-    tensor = given.to(getattr(torch, spec.dtype))
-    rounds = tensor.is_complex() or (tensor.is_floating_point() and not given.is_complex())
-    if given.dtype != tensor.dtype and not rounds and not np.array_equal(to_numpy(tensor), array):
+        given = None
+    if given is None or not np.can_cast(given.dtype, np.clongdouble):
+        raise InputError(f"The column {name!r} must hold numbers, in rows of one shape.")
+    to_complex = "complex" in spec.dtype
+    with np.errstate(all="ignore"):
+        array = (given if to_complex else given.real).astype(numpy_dtype(spec.dtype), order="C")
+    rounds = to_complex or ("float" in spec.dtype and given.dtype.kind != "c")
+    if given.dtype != array.dtype and not rounds and not np.array_equal(array, given):
         raise InputError(f"The column {name!r} holds values that {spec.dtype} cannot.")
-    return tensor
+    return array
 
 
-def _row_range(model: CompiledModel) -> tuple[int, int] | None:
+def _row_range(model: Model) -> tuple[int, int] | None:
     signature = model.signature
     leading = {spec.shape[:1] for spec in signature.inputs}
     if len(leading) != 1 or leading == {()} or signature.reads_values:
@@ -149,16 +161,16 @@ def _row_range(model: CompiledModel) -> tuple[int, int] | None:
     return (counts[0], dim.max) if len(counts) > 1 and _treats_rows_apart(model, tried) else None
 
 
-def _treats_rows_apart(model: CompiledModel, tried: list[tuple[int, ...]]) -> bool:
+def _treats_rows_apart(model: Model, tried: list[tuple[int, ...]]) -> bool:
     """Whether a row gets the same answer in other company, at another place, and in a batch of another size."""
-    inputs = model.synthetic_inputs(tried[0])
+    inputs = _synthetic(model, tried[0])
     count, fewer = len(inputs[0]), model.signature.shape_at(model.signature.inputs[0], tried[-1])[0]
-    whole = _run(model, [tensor.clone() for tensor in inputs])
+    whole = _run(model, [array.copy() for array in inputs])
     if any(result.shape[:1] != (count,) for result in whole):
         return False
     # Another size may run other kernels, and the last row is the one that a running sum changes most.
     for picked, tolerance in (([count - 1] * count, 1e-3), (list(range(count))[::-1][:fewer], 3e-2)):
-        for found, result in zip(_run(model, [tensor[picked] for tensor in inputs]), whole, strict=True):
+        for found, result in zip(_run(model, [array[picked] for array in inputs]), whole, strict=True):
             wanted = result[picked]
             scale = np.abs(wanted[np.isfinite(wanted)]).max(initial=0) if wanted.dtype.kind in "fc" else 0
             if found.shape != wanted.shape or not np.allclose(found, wanted, 0, tolerance * scale, equal_nan=True):

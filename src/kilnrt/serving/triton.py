@@ -13,13 +13,11 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 
 from kilnrt.core.errors import FileError, KilnError
 from kilnrt.core.files import atomic_write
 from kilnrt.core.spellings import user_path
-from kilnrt.ir.nodes import dtype_name
-from kilnrt.serving.predictor import Predictor
+from kilnrt.serving.predictor import Predictor, sample_results
 
 _FILE = "model.kiln"
 # The Python back end gives NumPy arrays, which have no BF16.
@@ -77,17 +75,13 @@ def export_triton(path: str | os.PathLike[str], repository: str | os.PathLike[st
 
 def _interface(predictor: Predictor) -> Iterator[str]:
     """The lines of the configuration. A result's sizes may depend on data, so all of them are left open."""
-    model, batched = predictor.model, int(predictor.rows is not None)
-    signature = model.signature
-    results = map(torch.as_tensor, model.call_flat(model.synthetic_inputs(signature.corner("opt"))))
+    signature, batched = predictor.model.signature, int(predictor.rows is not None)
+    results = sample_results(predictor.model)
     yield 'backend: "python"'
     yield f"max_batch_size: {predictor.rows[1] if predictor.rows else 0}"
     for kind, name, dtype, shape in itertools.chain(
         (("input", spec.name, spec.dtype, spec.shape) for spec in signature.inputs),
-        (
-            ("output", n, dtype_name(r.dtype), (-1,) * r.ndim)
-            for n, r in zip(signature.result_names, results, strict=True)
-        ),
+        (("output", n, r.dtype.name, (-1,) * r.ndim) for n, r in zip(signature.result_names, results, strict=True)),
     ):
         if dtype not in _TYPES:
             raise KilnError(f"The {kind} {name!r} is {dtype}, which Triton has no type for.")
