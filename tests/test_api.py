@@ -74,7 +74,7 @@ def test_an_encoder_that_differs_from_its_own_capture_gets_advice():
 def test_deep_nesting_is_refused():
     nested = []
     nested.append(nested)
-    with pytest.raises(KilnError, match="nested more than 32 deep"):
+    with pytest.raises(KilnError, match="limit of 32 levels"):
         kilnrt.compile(mlp(), (nested,))
 
 

@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import dataclasses
 import enum
+import itertools
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 from weakref import WeakValueDictionary
 
+from kilnrt.core import limits
 from kilnrt.core.errors import InputError
-
-MAX_DEPTH = 32
 
 Plain = None | bool | int | float | str
 
@@ -107,10 +107,12 @@ def describe(
     leaves: list[tuple[str, Any]],
     symbols: dict[Any, Any] | None = None,
     depth: int = 0,
+    counter: Iterator[int] | None = None,
 ) -> Structure:
     """Describe `value` and append its leaves with their paths. Symbols are refused without `symbols`."""
-    if depth > MAX_DEPTH:
-        raise InputError(f"{path:.60}... is nested more than {MAX_DEPTH} deep.")
+    counter = counter or itertools.count()
+    limits.STRUCTURE_DEPTH.require(depth, path, InputError)
+    limits.STRUCTURE_ITEMS.require(next(counter), path, InputError)
     if is_leaf(value):
         leaves.append((path, value))
         return Structure("leaf")
@@ -127,7 +129,7 @@ def describe(
             f"and None, inside tuples, lists, dataclasses and dicts with string or integer keys.{hint}"
         )
     children = tuple(
-        describe(item, f"{path}.{key}", is_leaf, leaves, symbols, depth + 1) for key, item in items.items()
+        describe(item, f"{path}.{key}", is_leaf, leaves, symbols, depth + 1, counter) for key, item in items.items()
     )
     cls = type(value)
     if dataclasses.is_dataclass(cls) or hasattr(cls, "n_fields") or hasattr(cls, "_fields"):
