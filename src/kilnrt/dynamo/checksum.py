@@ -12,7 +12,7 @@ _LANES, _ROWS = 1024, 16
 _WORD = 4
 
 
-@triton.jit  # type: ignore[untyped-decorator]
+@triton.jit
 def _sum_pieces(pieces, factors, sums, LANES: tl.constexpr, ROWS: tl.constexpr):  # type: ignore[no-untyped-def]
     piece = tl.program_id(0)
     words = tl.load(pieces + 2 * piece).to(tl.pointer_type(tl.uint32))
@@ -51,7 +51,7 @@ class Checksums:
         """The result waits for this kernel alone, not for what is queued after it."""
         with torch.cuda.device(self._device):
             self.launch()
-            (finished := torch.cuda.Event()).record()  # type: ignore[no-untyped-call]
+            (finished := torch.cuda.Event()).record()
 
         def result() -> bytes:
             finished.synchronize()

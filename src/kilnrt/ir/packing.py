@@ -35,11 +35,11 @@ class Packing(torch_private.TorchDispatchMode):
 
     def __enter__(self) -> Any:
         self._depth += 1
-        return super().__enter__()  # type: ignore[no-untyped-call]
+        return super().__enter__()
 
     def __exit__(self, *error: Any) -> None:
         self._depth -= 1
-        super().__exit__(*error)  # type: ignore[no-untyped-call]
+        super().__exit__(*error)
 
     def weight(self, name: str, on_host: bool = False) -> torch.Tensor:
         weights = self._weights

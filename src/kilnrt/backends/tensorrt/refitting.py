@@ -36,7 +36,7 @@ def refit_engine(step: EngineStep, tensors: Mapping[str, torch.Tensor]) -> None:
     library, trt = step.library, step.library.trt
     library.errors.clear()
     refitter, dense = trt.Refitter(step.engine, library.logger), {n: t.contiguous() for n, t in tensors.items()}
-    for name in refitter.get_all_weights():
+    for name in dense.keys() & refitter.get_all_weights():  # It lists none that the builder found no use for.
         if not refitter.set_named_weights(name, _weights(trt, dense[name]), trt.TensorLocation.DEVICE):
             raise library.failure("refused a weight")
     step.plan = None

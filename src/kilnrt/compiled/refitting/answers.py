@@ -60,7 +60,7 @@ class Interpreter:
                     known[node] = serialize.to_module(node.meta["body"], {})
                 elif node.op == "call_function":
                     if types:
-                        args, kwargs = fx.node.map_aggregate(fx.map_arg((node.args, node.kwargs), known.get), retyped)  # type: ignore[misc]
+                        args, kwargs = fx.node.map_aggregate(fx.map_arg((node.args, node.kwargs), known.get), retyped)
                         known[node] = node.target(*args, **kwargs)
                     else:
                         known[node] = call(node, known.__getitem__)

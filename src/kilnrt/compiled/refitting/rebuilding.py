@@ -38,10 +38,10 @@ def from_graph(model: CompiledModel, contents: Contents, reason: str, target: Ta
 def from_source(model: CompiledModel, source: Model, data: Any, target: Target) -> None:
     """For a model file whose code differs in a number. It is compiled for the same inputs, with the same options."""
     started, own, options = time.perf_counter(), model.signature, target.options
-    dims = {dim.name: dim for dim in own.dims}
+    dims: dict[Any, Any] = {dim.name: dim for dim in own.dims}
     inputs = {}
     for spec, fill in zip(own.inputs, model.contents.checks.fills, strict=True):
-        shape, holds = ([dims.get(item, item) for item in items or ()] for items in (spec.shape, spec.holds))  # type: ignore[call-overload]
+        shape, holds = ([dims.get(item, item) for item in items or ()] for items in (spec.shape, spec.holds))
         if spec.holds is not None:
             inputs[spec.name] = Input(holds=holds if spec.shape else holds[0], dtype=spec.dtype)
         else:

@@ -87,7 +87,7 @@ def recalibrate(
             f"The new weights leave {len(stale)} quantisation scales stale. Give data= (--data) to calibrate them on."
         )
     options, signature = target.options, contents.signature
-    settings = Calibration.parse(options.calibration, options.precision)
+    settings = Calibration.parse(options.calibration, options.precision or "")
     source: Any = _Unquantized(graph, recipes.derive(values.old, _unrounded), contents.state)
     batches = _batches(data, settings, signature, source)
 
