@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -11,6 +11,8 @@ from kilnrt.core.calibration import AUTO, CALIBRATED, FORMATS, Calibration
 from kilnrt.core.errors import KilnError
 from kilnrt.core.files import require_writable
 from kilnrt.core.options import Options
+from kilnrt.core.spellings import user_path
+from kilnrt.core.store import digest_file
 from kilnrt.frontends.batches import is_batches
 from kilnrt.frontends.source import Source
 from kilnrt.ir.graph import Graph
@@ -29,6 +31,7 @@ from kilnrt.quant.search import Search
 from kilnrt.quant.simulation import whole
 from kilnrt.quant.trials import Trial, Trials, name_of
 from kilnrt.reports.report import Report
+from kilnrt.runtime.executor import Executor
 
 _FP8_SINCE = (8, 9)
 
@@ -127,6 +130,23 @@ class Quantizer:
                 best, forced | (model.reasons if self._lowers else rewrite.reasons_to_keep(model.graph, self._keep)), {}
             )
         return best.graph, best.checks, best.plan
+
+    def grounds(self) -> Iterator[Any]:
+        """What `choose` goes by besides the graph, for the cache's key."""
+        settings, batches, loss = self._settings, self._model.batches, self._loss
+        yield self._options.metric, loss.tolerance, self._options.calibration is None
+        yield replace(settings, save=None, load=None), settings.load and digest_file(user_path(settings.load))
+        yield from (batch.tensors for batch in loss.examples if not (batches.calibrating or batches.measuring))
+        yield from map(self._recording.__getitem__, range(len(self._recording))) if self._recording else ()
+
+    def recalled(self, graph: Callable[[], Graph], checks: Checks, executor: Executor) -> Checks:
+        """In place of `choose`, for a program that it chose before. Raises if that loses too much now."""
+        if self._loss.is_measurable:
+            with executor.capturing("never"):
+                self._loss.require(self._loss.measure(executor.run), self._precision)
+        if self._precision == AUTO and self._settings.save:
+            self._ranges()
+        return self._model.checks_for(graph()) if self._precision == AUTO else checks
 
     @property
     def _lowers(self) -> bool:
