@@ -11,10 +11,11 @@ if TYPE_CHECKING:
     from kilnrt.api import compare as compare
     from kilnrt.api import compile as compile
     from kilnrt.api import explain as explain
-    from kilnrt.api import load as load
     from kilnrt.backends.tensorrt.plugins import plugin as plugin
     from kilnrt.backends.tensorrt.registry import converter as converter
+    from kilnrt.compiled.engine_model import EngineModel as EngineModel
     from kilnrt.compiled.model import CompiledModel as CompiledModel
+    from kilnrt.compiled.opening import load as load
     from kilnrt.compiled.profiling import profile as profile
     from kilnrt.compiled.profiling import run_with_nvtx as run_with_nvtx
     from kilnrt.core.calibration import Calibration as Calibration
@@ -29,6 +30,7 @@ if TYPE_CHECKING:
     from kilnrt.reports.profile import Profile as Profile
     from kilnrt.reports.refit import RefitReport as RefitReport
     from kilnrt.reports.report import Report as Report
+    from kilnrt.runtime.device_array import DeviceArray as DeviceArray
 
 # Resolved on first use, so that `import kilnrt` does not import torch.
 _HOMES = {
@@ -40,10 +42,12 @@ _HOMES = {
     "plugin": "backends.tensorrt.plugins",
     "onnx_op": "frontends.onnx",
     "paddle_op": "frontends.paddle",
-    "load": "api",
+    "load": "compiled.opening",
     "profile": "compiled.profiling",
     "run_with_nvtx": "compiled.profiling",
     "CompiledModel": "compiled.model",
+    "EngineModel": "compiled.engine_model",
+    "DeviceArray": "runtime.device_array",
     "Calibration": "core.calibration",
     "Device": "core.device",
     "Dim": "core.inputs",
@@ -69,4 +73,4 @@ def __getattr__(name: str) -> Any:
 
 
 def __dir__() -> list[str]:
-    return __all__
+    return [*__all__, "qat"]

@@ -9,15 +9,13 @@ from typing import Any
 
 from kilnrt.compiled import comparing, compiling, loading, standalone
 from kilnrt.compiled.model import CompiledModel
-from kilnrt.core.errors import KilnError
-from kilnrt.core.events import Events, Listener
+from kilnrt.compiled.opening import load as load
+from kilnrt.core.events import Events
 from kilnrt.core.options import Options
-from kilnrt.reports.bars import Bars, has_audience
 from kilnrt.reports.divergence import Divergence
+from kilnrt.reports.listeners import Listeners as Listeners
+from kilnrt.reports.listeners import events_for as _events
 from kilnrt.reports.report import Report
-from kilnrt.reports.training_bars import TrainingBars
-
-Listeners = Listener | Iterable[Listener] | None
 
 
 def compile(
@@ -41,13 +39,6 @@ def compile(
     started, settings, events = time.perf_counter(), Options.parse(**options), _events(on_event, progress)
     prepared = compiling.prepare(model, inputs, kwargs, device, settings, events, data)
     return compiling.compile_prepared(prepared, settings, events, started)
-
-
-def load(
-    path: str | os.PathLike[str], *, device: Any = None, on_event: Listeners = None, progress: bool | None = None
-) -> CompiledModel:
-    """Open a `.kiln` file. On another GPU or TensorRT version, it is rebuilt and verified."""
-    return loading.load(path, device, _events(on_event, progress))
 
 
 def explain(
@@ -98,11 +89,3 @@ def compare(
     events = _events(on_event, progress)
     fast = compiled if isinstance(compiled, CompiledModel) else loading.load(compiled, None, events)
     return comparing.compare(model, fast, inputs, kwargs, minimal, events)
-
-
-def _events(on_event: Listeners, progress: bool | None) -> Events:
-    listeners = [] if on_event is None else list(on_event) if isinstance(on_event, Iterable) else [on_event]
-    if not all(map(callable, listeners)):
-        raise KilnError(f"on_event takes a function or a list of them, not {on_event!r}.")
-    shown = has_audience() if progress is None else progress
-    return Events([*listeners, Bars(), TrainingBars()] if shown else listeners)

@@ -2,19 +2,19 @@
 
 from __future__ import annotations
 
-import statistics
 from functools import partial
 from typing import Annotated
 
 from typer import Option
 
 from kilnrt.cli import common
-from kilnrt.reports.table import printable
+from kilnrt.reports.text import printable
 
 
 def bench(
     model: common.Runnable = None,
     onnx: common.Onnx = None,
+    engine: common.LoadEngine = None,
     shapes: common.Shapes = None,
     precision: common.Precision = None,
     device: common.DeviceName = None,
@@ -22,14 +22,14 @@ def bench(
     json: common.Json = False,
 ) -> None:
     """Measure the latency of whole calls, with inputs that are already on the device."""
-    from kilnrt.planner.timing import interleaved_samples
+    import statistics
 
-    fast = common.open_model(common.the_model(model, onnx), shapes, precision, device)
+    from kilnrt.runtime.latency import latencies_ms
+
+    fast = common.open_model(common.the_model(model, onnx, engine), shapes, precision, device)
     inputs = common.synthetic_inputs(fast, shapes)
-    call = partial(fast.call_flat, inputs)
-    for _ in range(3):  # The second call at new sizes captures a CUDA graph.
-        call()
-    times = sorted(interleaved_samples({"": call}, fast.device.to_torch(), rounds=10**6, seconds=seconds)[""])
+    with common.results_only_on_stdout():
+        times = sorted(latencies_ms(partial(fast.call_flat, inputs), fast.executor.arrays, seconds))
     figures = {"min": times[0], "median": statistics.median(times), "p99": times[len(times) * 99 // 100]}
     used = {spec.name: list(tensor.shape) for spec, tensor in zip(fast.signature.inputs, inputs, strict=True)}
     data = {

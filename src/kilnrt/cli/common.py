@@ -27,9 +27,12 @@ _MODELS = "an ONNX or .pt2 file; a Paddle file, prefix or folder; module:factory
 Model = Annotated[str | None, Argument(help=f"The model: {_MODELS}.", show_default=False)]
 Runnable = Annotated[
     str | None,
-    Argument(help=f"A .kiln file, or a model to compile with default settings: {_MODELS}.", show_default=False),
+    Argument(
+        help=f"A .kiln file, an engine, or a model to compile with default settings: {_MODELS}.", show_default=False
+    ),
 ]
 Onnx = Annotated[str | None, Option("--onnx", help="The model, as trtexec takes it.")]
+LoadEngine = Annotated[str | None, Option("--load-engine", help="A TensorRT engine, as trtexec takes it.")]
 Data = Annotated[
     list[Path] | None,
     Option("--data", help="A batch as .npz or .npy, or a folder of them. May be repeated. Batches give the ranges."),
@@ -78,10 +81,11 @@ def show(as_json: bool, data: Any, text: str) -> None:
     print(text)
 
 
-def the_model(model: str | None, onnx: str | None) -> str:
-    if bool(model) == bool(onnx):
-        raise InputError("Give one model: as the argument, or with --onnx.")
-    return model or onnx or ""
+def the_model(model: str | None, onnx: str | None, engine: str | None = None) -> str:
+    given = list(filter(None, (model, onnx, engine)))
+    if len(given) != 1:
+        raise InputError(f"Give one model: as the argument, or with {'--load-engine' if engine else '--onnx'}.")
+    return given[0]
 
 
 def read_arrays(path: Path) -> Any:
@@ -160,15 +164,18 @@ def _is_batch(path: Path) -> bool:
 
 def open_model(
     model: str, given_shapes: str | None, precision: str | None, device: str | None, example: Any = None
-) -> CompiledModel:
+) -> Any:
     """A model that must be compiled takes its shapes from `example`, unless they are given."""
+    from kilnrt.artifact.engine_file import is_engine
+
     with results_only_on_stdout():
         suffix = Path(model).suffix.lower()
-        if suffix != ".kiln" and (suffix == ".pt2" or not zipfile.is_zipfile(os.path.expanduser(model))):
+        is_program = suffix == ".kiln" or (suffix != ".pt2" and zipfile.is_zipfile(os.path.expanduser(model)))
+        if not (is_program or is_engine(model)):
             inputs = shapes.inputs(given_shapes, None, None, None) or example
             return kilnrt.compile(model, inputs, precision=precision, device=device)
         if precision is not None:
-            raise InputError("A .kiln file has its precision already. Choose it with `kilnrt build`.")
+            raise InputError(f"{model} has its precision already. Choose it with `kilnrt build`.")
         return kilnrt.load(model, device=device)
 
 

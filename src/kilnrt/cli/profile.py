@@ -12,19 +12,15 @@ import kilnrt
 from kilnrt.cli import common
 from kilnrt.cli.shapes import inputs
 from kilnrt.core.errors import KilnError
-from kilnrt.core.files import require_writable
-from kilnrt.reports.comparison import Change
-from kilnrt.reports.exports import writer_for
-from kilnrt.reports.profile import VIEWS
-from kilnrt.reports.profile_rows import Row
-from kilnrt.reports.table import tabulate
 
-View = StrEnum("View", list(VIEWS))  # type: ignore[misc]
+View = StrEnum("View", ("tree", "summary", "layers", "ops"))
+_MARKED_CALLS = 3
 
 
 def profile(
     model: common.Runnable = None,
     onnx: common.Onnx = None,
+    engine: common.LoadEngine = None,
     shapes: common.Shapes = None,
     precision: common.Precision = None,
     device: common.DeviceName = None,
@@ -44,7 +40,12 @@ def profile(
     json: common.Json = False,
 ) -> None:
     """Show where the time goes, by the model's own layers."""
-    model = common.the_model(model, onnx)
+    from kilnrt.reports.comparison import Change
+    from kilnrt.reports.exports import writer_for
+    from kilnrt.reports.profile_rows import Row
+    from kilnrt.reports.table import tabulate
+
+    model = common.the_model(model, onnx, engine)
     if uncompiled and (compare or precision):
         raise KilnError("--uncompiled goes with neither --compare nor --precision.")
     if nvtx and (compare or output):
@@ -53,14 +54,10 @@ def profile(
         raise KilnError("--compare has the views tree and summary.")
     for path in output or ():
         writer_for(path)
-        require_writable(path)
-        if path.resolve() == Path(model).resolve():
-            raise KilnError("--output must not be the model's own file.")
+    common.require_outputs(output or (), [model])
     given = {"sort": sort, "match": match, "depth": depth, "top": top, **_columns(common.listed(columns))}
     options = {name: value for name, value in given.items() if value is not None}
     tabulate([Change("", "") if compare else Row("", "op")], **options)  # A mistake shows before the work.
-
-    from kilnrt.profiler.compiled import mark_program, profile_program
 
     before = after = None
     with common.results_only_on_stdout():
@@ -69,8 +66,7 @@ def profile(
             before = measure(model, inputs(shapes, None, None, None), device=device)
         if not uncompiled:
             fast = common.open_model(model, shapes, precision, device)
-            deployed = fast.deployed(common.synthetic_inputs(fast, shapes))
-            after = mark_program(deployed, 3) if nvtx else profile_program(deployed)  # type: ignore[func-returns-value]
+            after = _measured(fast, common.synthetic_inputs(fast, shapes), nvtx)
     if (result := after or before) is None:
         common.show(json, {}, "Ran the model with NVTX ranges.")
         return
@@ -85,6 +81,20 @@ def profile(
         common.show(json, result.to_dict(), f"{result.heading(width)}\n\n{body}")
     else:
         common.show(json, result.to_dict(), result.overview(width))
+
+
+def _measured(fast: Any, leaves: list[Any], nvtx: bool) -> Any:
+    if isinstance(fast, kilnrt.EngineModel):
+        if not nvtx:
+            return fast.profile_flat(leaves)
+        with fast.executor.capturing("never"):  # TensorRT marks its own layers, where no CUDA graph hides them.
+            for _ in range(_MARKED_CALLS):
+                fast.call_flat(leaves)
+        return None
+    from kilnrt.profiler.compiled import mark_program, profile_program
+
+    deployed = fast.deployed(leaves)
+    return mark_program(deployed, _MARKED_CALLS) if nvtx else profile_program(deployed)
 
 
 def _columns(given: list[str] | None) -> dict[str, Any]:

@@ -8,8 +8,6 @@ from typing import Annotated, Any
 from typer import Option
 
 from kilnrt.cli import common
-from kilnrt.core.files import atomic_write
-from kilnrt.reports.table import table
 
 _SHOWN_VALUES = 4
 
@@ -17,8 +15,11 @@ _SHOWN_VALUES = 4
 def run(
     model: common.Runnable = None,
     onnx: common.Onnx = None,
+    engine: common.LoadEngine = None,
     data: common.InputFile = None,
-    output: Annotated[Path | None, Option("--output", "-o", help="An .npz for the results.")] = None,
+    output: Annotated[
+        Path | None, Option("--output", "-o", help="An .npz for the results, or an .npy for one.")
+    ] = None,
     shapes: common.Shapes = None,
     precision: common.Precision = None,
     device: common.DeviceName = None,
@@ -26,23 +27,26 @@ def run(
 ) -> None:
     """Run a model once, on your arrays or on synthetic ones."""
     import numpy as np
-    import torch
 
-    from kilnrt.ir.nodes import dtype_name
-    from kilnrt.ir.tensors import to_numpy
+    from kilnrt.reports.table import table
+    from kilnrt.runtime.host import on_host
 
+    model = common.the_model(model, onnx, engine)
+    common.require_outputs([output], [model, data])
     arrays = common.read_arrays(data) if data else None
-    fast = common.open_model(common.the_model(model, onnx), shapes, precision, device, arrays)
+    fast = common.open_model(model, shapes, precision, device, arrays)
     inputs = common.synthetic_inputs(fast, shapes) if arrays is None else common.in_order(arrays, fast)
-    results = dict(zip(fast.signature.result_names, map(torch.as_tensor, fast.call_flat(inputs)), strict=True))
-    if output:
-        with atomic_write(output) as file:
-            np.savez(file, **{name: to_numpy(result) for name, result in results.items()})  # type: ignore[arg-type]
-    rows = [(name, dtype_name(t.dtype), list(t.shape), _first_values(t)) for name, t in results.items()]
+    with common.results_only_on_stdout():
+        values = [np.asarray(on_host(value, fast.executor.arrays)) for value in fast.call_flat(inputs)]
+    results = dict(zip(fast.signature.result_names, values, strict=True))
+    if output:  # An .npy cannot name the types that NumPy lacks.
+        is_foreign = {name: array.dtype.type.__module__ != "numpy" for name, array in results.items()}
+        common.write_arrays(output, {n: a.astype(np.float32) if is_foreign[n] else a for n, a in results.items()})
+    rows = [(name, array.dtype.name, list(array.shape), _first_values(array)) for name, array in results.items()]
     columns = ("name", "dtype", "shape", "first_values")
     common.show(json, {"results": [dict(zip(columns, row, strict=True)) for row in rows]}, table(columns, rows))
 
 
-def _first_values(tensor: Any) -> str:
-    values = tensor.flatten()[:_SHOWN_VALUES].tolist()
+def _first_values(array: Any) -> str:
+    values = array.flat[:_SHOWN_VALUES].tolist()
     return " ".join(f"{value:.5g}" if isinstance(value, float) else str(value) for value in values)

@@ -22,7 +22,7 @@ from kilnrt.ir.serialize import decode_graph
 from kilnrt.ir.tensors import placed
 from kilnrt.planner.accuracy import Expected, coarsest_precision
 from kilnrt.planner.checks import Check, Checks, same_draws
-from kilnrt.planner.choose import verify_usual
+from kilnrt.planner.choose import verify_others, verify_usual
 from kilnrt.planner.parsed import is_opaque
 from kilnrt.planner.plan import build_plan, split
 from kilnrt.reports.report import Report
@@ -59,7 +59,12 @@ def _restore(
     manifest: Manifest, contents: saving.Contents, members: dict[str, Any], device: Device, events: Events
 ) -> CompiledModel:
     executor = saving.restore_executor(manifest, members, contents.weights, Target(device, contents.options, events))
-    verify_usual(executor, contents.checks, device)
+    reports = verify_usual(executor, contents.checks, device)
+    if manifest.is_unverified:
+        if not reports:
+            raise VerificationError("its engines have never run")
+        contents.report.checks = reports + verify_others(executor, contents.checks, device, events)
+        contents.report.device = str(device.record())
     return CompiledModel(contents, executor, device)
 
 

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import os
-import sys
 import threading
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
 
+from kilnrt.compiled.ahead import to_save
 from kilnrt.compiled.saving import Contents, save
 from kilnrt.core.device import Device
 from kilnrt.core.signature import Sizes
@@ -20,6 +20,7 @@ from kilnrt.profiler.deployed import Deployed
 from kilnrt.reports.profile import Profile
 from kilnrt.reports.refit import RefitReport
 from kilnrt.runtime.executor import Executor
+from kilnrt.runtime.libraries import returned
 from kilnrt.runtime.model import Model
 
 
@@ -49,7 +50,7 @@ class CompiledModel(Model):
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a `.kiln` file. An existing file is replaced only once the new one is whole."""
         with self._updating, self.paused() if self.state else nullcontext(), on_device(self.device):
-            save(path, self._contents, self._executor.program, self.device)
+            save(path, *to_save(self._contents, self._executor.program, self.device), self.device)
 
     def refit(self, weights: Any, **settings: Any) -> RefitReport:
         """Take new weights: some or all of a state dict, a safetensors file, or a model of the same structure."""
@@ -73,10 +74,9 @@ class CompiledModel(Model):
         return placed(drawn, self.signature, self.device.to_torch())
 
     def _returned(self, results: list[Any], leaves: list[Any]) -> list[Any]:
-        paddle: Any = sys.modules.get("paddle")
-        if leaves and all(isinstance(leaf, getattr(paddle, "Tensor", ())) for leaf in leaves):
-            return [paddle.from_dlpack(item) if isinstance(item, torch.Tensor) else item for item in results]
-        return results
+        if all(isinstance(leaf, torch.Tensor) for leaf in leaves):
+            return results
+        return returned(results, leaves, self._arrays)
 
 
 class _Module(torch.nn.Module):

@@ -8,15 +8,16 @@ from typing import Any
 from torch import nn
 
 from kilnrt.compiled.compiling import usable_device
+from kilnrt.compiled.engine_model import EngineModel
 from kilnrt.compiled.model import CompiledModel
 from kilnrt.core.device import Device
 from kilnrt.core.errors import KilnError
 from kilnrt.core.options import Options
 from kilnrt.frontends import source as sources
 from kilnrt.profiler.compiled import mark_program, profile_program
-from kilnrt.profiler.deployed import Deployed
 from kilnrt.profiler.uncompiled import mark_source, profile_source
 from kilnrt.reports.profile import Profile
+from kilnrt.runtime.model import Model
 
 
 def profile(model: Any, inputs: Any = None, *, kwargs: Mapping[str, Any] | None = None, device: Any = None) -> Profile:
@@ -24,8 +25,10 @@ def profile(model: Any, inputs: Any = None, *, kwargs: Mapping[str, Any] | None 
 
     A module runs where it is, and a model file on the current GPU. With another `device`, a copy runs there.
     """
+    if isinstance(model, EngineModel):
+        return model.profile_flat(_leaves(model, inputs, kwargs, device))
     if isinstance(model, CompiledModel):
-        return profile_program(_deployed(model, inputs, kwargs, device))
+        return profile_program(model.deployed(_leaves(model, inputs, kwargs, device)))
     return profile_source(*_source(model, inputs, kwargs, device))
 
 
@@ -34,7 +37,7 @@ def run_with_nvtx(
 ) -> None:
     """Run a model for Nsight, with an NVTX range around each module or, if it is compiled, each kernel."""
     if isinstance(model, CompiledModel):
-        mark_program(_deployed(model, inputs, kwargs, device), calls)
+        mark_program(model.deployed(_leaves(model, inputs, kwargs, device)), calls)
     else:
         mark_source(*_source(model, inputs, kwargs, device), calls)
 
@@ -46,10 +49,10 @@ def _source(model: Any, inputs: Any, kwargs: Mapping[str, Any] | None, device: A
     return source, chosen or (Device(source.device) if stays else Device.current())
 
 
-def _deployed(model: CompiledModel, inputs: Any, kwargs: Mapping[str, Any] | None, device: Any) -> Deployed:
+def _leaves(model: Model, inputs: Any, kwargs: Mapping[str, Any] | None, device: Any) -> list[Any] | None:
     if device is not None and Device(device).to_torch() != model.device.to_torch():
         raise KilnError(f"The model was compiled for {model.device}, so it cannot be profiled on {device}.")
     args = () if inputs is None or isinstance(inputs, Mapping) else inputs
     keywords = {**(inputs if isinstance(inputs, Mapping) else {}), **(kwargs or {})}
     args = args if isinstance(args, tuple | list) else (args,)
-    return model.deployed(model.signature.bind(args, keywords) if args or keywords else None)
+    return model.signature.bind(args, keywords) if args or keywords else None

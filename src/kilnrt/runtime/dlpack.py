@@ -59,10 +59,10 @@ def read(capsule: Any) -> tuple[int, tuple[int, ...], str, tuple[int, ...] | Non
     return tensor.data + tensor.byte_offset, tuple(tensor.shape[:rank]) if rank else (), dtype, strides
 
 
-def make(carrier: np.ndarray, dtype: str, device: tuple[int, int]) -> Any:
-    """`carrier` gives the address, the shape and the strides, and keeps the memory alive. It is never read."""
+def make(carrier: np.ndarray, device: tuple[int, int]) -> Any:
+    """`carrier` describes the array and keeps the memory alive. It is never read."""
     capsule = carrier.view(np.complex128 if carrier.itemsize == 16 else f"u{carrier.itemsize}").__dlpack__()
     tensor = _Tensor.from_address(_contents(capsule, b"dltensor"))
     tensor.device_type, tensor.device_id = device
-    tensor.code = _CODES[dtype]
+    tensor.code = _CODES[carrier.dtype.name]
     return capsule
