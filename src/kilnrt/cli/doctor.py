@@ -25,7 +25,7 @@ class Finding:
 
 
 def doctor(json: common.Json = False) -> None:
-    """Show versions and GPUs, what will work here, and how to fix what will not."""
+    """Show what works on this machine, and how to fix the rest."""
     with common.results_only_on_stdout():
         findings = [*_platform(), _tensorrt(), *_extras()]
     rows = [(subject, "yes" if works else "no", detail) for subject, works, detail, _ in map(astuple, findings)]
