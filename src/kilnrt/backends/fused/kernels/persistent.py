@@ -23,6 +23,7 @@ REGISTERS = {2: 240, 3: 160}
 STRIP = 64
 """The epilogue takes this many columns at a time."""
 _LOADER_REGISTERS, _WORKING_REGISTERS = 24, 48
+_EARLY_STEPS = 3  # More would hold up the first input where a block starts late.
 
 _TEAM = """
 {wait}
@@ -54,7 +55,14 @@ def arranged(x):
     return tl.convert_layout(tl.reshape(tl.permute(x, (0, 2, 1, 3, 4, 6, 5, 7)), ({rows}, {strip})), LAYOUT, True)
 
 @gluon.jit
+def load_weights({arguments}, slot, step, column):
+    mbarrier.expect(full.index(slot), {input_bytes} + {weight_bytes})
+    {copy_weights}
+
+@gluon.jit
 def load({arguments}):
+    for first in tl.static_range({early}):  # Weights need not wait for the previous kernel.
+        load_weights({arguments}, first, first, tl.program_id(0) % {across} * {columns})
     {wait}
     for count in range(tl.cdiv({tiles} - tl.program_id(0), tl.num_programs(0))):
         number = tl.program_id(0) + count * tl.num_programs(0)
@@ -63,11 +71,11 @@ def load({arguments}):
             place = count * {steps} + step
             slot, start = place % {slots}, step * {depth}
             mbarrier.wait(empty.index(slot), (place // {slots} + 1) % 2)
-            if {needs_weights}:
-                mbarrier.expect(full.index(slot), {input_bytes} + {weight_bytes})
-                {copy_weights}
-            else:
-                mbarrier.expect(full.index(slot), {input_bytes})
+            if place >= {early}:
+                if {needs_weights}:
+                    load_weights({arguments}, slot, step, column)
+                else:
+                    mbarrier.expect(full.index(slot), {input_bytes})
             for band in tl.static_range({bands}):
                 copy_tile({matrix}, [top + band * {rows}, start], full.index(slot), inputs.index(slot * {bands} + band))
 
@@ -114,14 +122,15 @@ class Persistent(Generator):
             first = f"(column + {piece.left + piece.half * shape.width}) // {4 * self._run}"
             slot = f"weights_{piece}.index({'step' if tile.keeps else 'slot'})"
             allocate.append(f"weights_{piece} = tl.allocate_shared_memory({dtype}, {box}, {matrix}.layout)")
-            copy.append(f"copy_tile({matrix}, [{first}, 0, 0, 0, start], full.index(slot), {slot})")
+            copy.append(f"copy_tile({matrix}, [{first}, 0, 0, 0, step * {tile.depth}], full.index(slot), {slot})")
         rest = _LOADER_AND_KERNEL.format(
             **fields, parameters=parameters, arguments=arguments, dtype=dtype, teams=tile.teams, run=self._run,
             rows=self._band_rows, height=tile.rows, columns=tile.columns, depth=tile.depth, across=self.across,
             strip=strip_width(self.task), wait="gdc_wait()" if self.gpu.capability else "",
             needs_weights="count == 0" if tile.keeps else True, input_bytes=tile.rows * step_bytes,
             weight_bytes=sum(piece.columns for piece in matrices) * step_bytes,
-            allocate="\n    ".join(allocate), copy_weights=f"\n{' ' * 16}".join(copy),
+            allocate="\n    ".join(allocate), copy_weights="\n    ".join(copy),
+            early=min(self.steps, tile.stages, _EARLY_STEPS),
             parts=", ".join(f"(work, ({number}, {arguments}))" for number in teams),
             warps=[tile.warps] * (tile.teams - 1) + [1],
             registers=[REGISTERS[tile.teams]] * (tile.teams - 1) + [_LOADER_REGISTERS],

@@ -23,6 +23,8 @@ class Gpu:
 class Tile:
     """`depth` is the step along a product's sum, and `splits` shares that sum among blocks.
 
+    For attention, `depth` is the width of the step that takes the keys past the last whole tile.
+
     `registers` caps those of a thread, so that more blocks fit a multiprocessor.
     `bulk` reads through Hopper's copy engine. `alone` asks for over half of the shared memory: blocks that
     start early would otherwise crowd onto the multiprocessors that the previous kernel left idle.
