@@ -19,14 +19,14 @@ from kilnrt.backends.fused.source import Index, ceil_div
 from kilnrt.backends.fused.support import NORMS
 from kilnrt.backends.fused.tasks import Buffer, Schedule, Task
 from kilnrt.backends.fused.views import VIEWS, Indexer, groups
-from kilnrt.ir.nodes import allows_tf32, arguments, aten, is_op, value
+from kilnrt.ir.nodes import arguments, aten, is_op, tf32_is_on, value
 from kilnrt.ir.quantization import QUANTIZE, nearest
 
 _WEIGHT_ALIGNMENT = 16
 
 
 def uses_tf32(node: Node) -> bool:
-    return allows_tf32([node]) and NO_TF32 not in node.meta
+    return tf32_is_on(is_op(node, aten.convolution.default)) and NO_TF32 not in node.meta
 
 
 @dataclass(frozen=True)
