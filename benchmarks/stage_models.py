@@ -88,6 +88,22 @@ class Convolution(nn.Module):
         return torch.lerp(x, F.relu_(self.norm(self.conv(x)).add_(x)), 0.1)
 
 
+class Unrolled(nn.Module):
+    """A loop in Python: one op with a result for each turn, one with an operand for each, and shared weights."""
+
+    OPS = 5
+
+    def __init__(self):
+        super().__init__()
+        self.cell = nn.Linear(NARROW, NARROW)
+
+    def forward(self, x):
+        states = [x[0]]
+        for step in x.unbind():
+            states.append(F.dropout((self.cell(states[-1]) + step).tanh(), training=False))
+        return torch.stack(states)
+
+
 def _repeated(block, ops, *args):
     return nn.Sequential(*(block(*args) for _ in range(ops // block.OPS)))
 
@@ -110,6 +126,7 @@ SHAPES = {
     "chain": lambda ops: (Chain(ops), _rows(ROWS)),
     "fan": lambda ops: (Fan(ops), _rows(NARROW)),
     "broken": lambda ops: (_repeated(Broken, ops), _rows(NARROW)),
+    "unrolled": lambda ops: (Unrolled(), torch.randn(ops // Unrolled.OPS, ROWS, NARROW)),
     "dynamic": lambda ops: (_repeated(Attention, max(ops, Attention.OPS)), _VARYING),
     "convolutions": lambda ops: (_repeated(Convolution, ops), torch.randn(1, NARROW, 8, 8)),
 }
