@@ -70,9 +70,7 @@ def spoil_the_largest_check(path):
     return path
 
 
-@torch.no_grad()
-def make_files(folder, device="cuda"):
-    torch.manual_seed(0)
+def make_tagger(folder, device):
     model, fast = tagger_on(device)
     fast.save(folder / "tagger.kiln")
     np.savez(folder / "tagger.npz", table=model.table.weight, weight=model.head.weight, bias=model.head.bias)
@@ -80,10 +78,14 @@ def make_files(folder, device="cuda"):
     older = shutil.copy(folder / "tagger.kiln", folder / "other_version.kiln")
     rewritten(older, "manifest.json", lambda manifest: manifest["versions"].update(tensorrt_rtx="1.0"))
 
+
+def make_bf16(folder, device):
     model, x = mlp().bfloat16(), torch.randn(3, 16).bfloat16()
     compile_on(device, model, (x,), **WHOLE).save(folder / "bf16.kiln")
     np.savez(folder / "bf16.npz", x=x.float(), y=model(x).float())
 
+
+def make_counter(folder, device):
     def count(calls, x, total):
         calls += 1
         total += x
@@ -92,11 +94,15 @@ def make_files(folder, device="cuda"):
     counter = Function(count, calls=torch.zeros(()))
     compile_on(device, counter, (torch.ones(4), torch.ones(4)), **WHOLE).save(folder / "counter.kiln")
 
+
+def make_ahead(folder, _):
     model, x = mlp(), torch.randn(5, 16)
     compile_on("cpu", model, [Input((BATCH, 16))], precision="fp16", **WHOLE).save(folder / "ahead.kiln")
     np.savez(folder / "ahead.npz", x=x, y=model(x))
     spoil_the_largest_check(shutil.copy(folder / "ahead.kiln", folder / "ahead_wrong.kiln"))
 
+
+def make_engines(folder, _):
     (folder / "profiles.engine").write_bytes(plain_engines.two_profiles())
     (folder / "window.trt").write_bytes(plain_engines.window())
     (folder / "yolo.bin").write_bytes(plain_engines.as_ultralytics_writes(plain_engines.scaling()))
@@ -104,7 +110,11 @@ def make_files(folder, device="cuda"):
 
 @pytest.fixture(scope="module")
 def files(tmp_path_factory):
-    make_files(folder := tmp_path_factory.mktemp("torchless"))
+    folder = tmp_path_factory.mktemp("torchless")
+    torch.manual_seed(0)
+    with torch.no_grad():
+        for make in (make_tagger, make_bf16, make_counter, make_ahead, make_engines):
+            make(folder, "cuda")
     return folder
 
 

@@ -93,7 +93,7 @@ def _rebuild(
     report = Report(str(device.record()), contents.report.precision, notes=[f"Rebuilt on loading, because {reason}."])
     if checks.draws_random:
         checks = _answered_by(graph, checks, Target(device, replace(options, cuda_graphs=0), events))
-    return plan_model(graph, checks, contents.state, device, options, events, report, started)
+    return plan_model(graph, checks, contents.state, device, options, events, report, started, cached=True)
 
 
 def _answered_by(graph: Graph, checks: Checks, target: Target) -> Checks:
