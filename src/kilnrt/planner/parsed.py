@@ -10,7 +10,7 @@ from kilnrt.backends.base import Target
 from kilnrt.backends.tensorrt import TensorRTBackend
 from kilnrt.core.signature import Signature
 from kilnrt.ir.graph import Graph
-from kilnrt.ir.nodes import allows_tf32, is_computed
+from kilnrt.ir.nodes import is_computed
 from kilnrt.ir.region import Region
 from kilnrt.ir.serialize import decode_graph
 from kilnrt.planner.partition import Partition
@@ -29,7 +29,7 @@ def parsed_plan(path: Path, graph: Graph, target: Target) -> Plan:
 
 def uses_tf32(graph: Graph) -> bool:
     """Without a graph to go by, TensorRT's own default holds."""
-    return is_opaque(graph) or allows_tf32(graph.calls())
+    return is_opaque(graph) or graph.allows_tf32()
 
 
 def opaque_graph(signature: Signature) -> Graph:
