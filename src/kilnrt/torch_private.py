@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -48,7 +48,8 @@ def is_certain(condition: Any) -> bool:
 @contextmanager
 def untraced() -> Iterator[None]:
     """Inside this block, ops run on real tensors even while a trace is under way."""
-    with _disable_current_modes(), torch._C.DisableTorchFunction():
+    has_modes = torch._C._len_torch_dispatch_stack() or torch._ops._len_torch_dispatch_stack_pre_dispatch()
+    with _disable_current_modes() if has_modes else nullcontext(), torch._C.DisableTorchFunction():
         yield
 
 
@@ -208,6 +209,7 @@ def release_pool(pool: Any, gpu_id: int) -> None:
 def annotated(**annotations: Any) -> Iterator[None]:
     """Ops that an export traces inside this block get the annotations in `meta["custom"]`."""
     with torch.fx.traceback.preserve_node_meta(), torch.fx.traceback.annotate(annotations):
+        torch.fx.traceback.set_stack_trace(["annotated"])  # Walking the real stack for each op takes long.
         yield
 
 
