@@ -6,6 +6,7 @@ import pytest
 import torch
 from fused_cases import CASES, create
 from support import Function
+from test_fused_large import Quantized, block
 from test_refit import Folding, changed
 from torch import nn
 
@@ -40,12 +41,17 @@ def replayed(region, packing, model):
     return {name: slots.compute(name, values) for name in slots.nodes}, values.new.keys() & packing["fixed"]
 
 
-@pytest.mark.parametrize("name", CASES)
+def quantized(format):
+    model, shape = block(min, lambda layer: Quantized(layer, format))
+    return model, [shape]
+
+
+@pytest.mark.parametrize("name", [*CASES, "int8", "fp8"])
 def test_fused_constants(name):
-    (model, shapes), packed = create(name, 0), []
+    (model, shapes), packed = create(name, 0) if name in CASES else quantized(name), []
     other, inputs = changed(model), [kilnrt.Input((2, *shape)) for shape in shapes]
     for source in (other, model):
-        (region,) = regions(source, inputs, "fused", "fp16" if len(name) % 2 else None)
+        (region,) = regions(source, inputs, "fused", "fp16" if len(name) % 2 or name == "int8" else None)
         packed.append((lowering := Lowering(region, Gpu(90, 132, 232448))).pack_constants(CPU))
     slots, fixed = replayed(region, lowering.schedule.packing.saved(), other)
     for offset, tensor in slots.items():

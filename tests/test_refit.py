@@ -307,6 +307,17 @@ def test_stale_scales_are_refused_or_recalibrated(device):
     assert relative_error(fast(x), louder(x)) < 1.5 * relative_error(kilnrt.compile(louder, **options)(x), louder(x))
 
 
+@pytest.mark.parametrize("precision", ["int8", "fp8"])
+def test_one_of_three_quantised_projections(precision):
+    data = [(torch.randint(64, (2, 16)),) for _ in range(8)]
+    model, ids = trained_like(Folding()), data[0][0]
+    model.norm.weight[:2] *= 10  # Outliers, so that the projections are smoothed.
+    model.temperature /= 20
+    fast, other = kilnrt.compile(model, data=data, device="cpu", precision=precision), changed(model, ["v.weight"])
+    assert fast.refit(part_of(other, ["v.weight"]), data=data).recalibrated
+    assert relative_error(fast(ids), other(ids)) < 0.1 < relative_error(model(ids), other(ids))
+
+
 def test_learned_scales_come_with_their_weights():
     data = [(torch.randn(16, 16),) for _ in range(4)]
     model = kilnrt.qat.prepare(mlp(), data).eval()

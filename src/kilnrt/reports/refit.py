@@ -11,7 +11,7 @@ from kilnrt.reports.text import printable
 
 @dataclass
 class RefitReport:
-    """`tensors` counts those that the model uses. `rebuilt` is why it was built again, if it was."""
+    """`tensors` counts those given, and tied ones once. `rebuilt` is why it was built again, if it was."""
 
     tensors: int
     rebuilt: str | None = None

@@ -58,7 +58,8 @@ def _refit(model: CompiledModel, weights: Any, data: Any, target: Target) -> Ref
         new = given.read(weights, catalog)
         graph, recipes = Interpreter(stored, device), Recipes(stored, catalog, new.tensors, device)
     report = RefitReport(len(new.tensors))
-    if reason := new.outdated or ("TensorRT's own parser read the model" if graph.is_opaque else None):
+    is_parsed = graph.is_opaque or (new.model is not None and contents.report.plan == "parser")
+    if reason := new.outdated or (in_place.PARSED if is_parsed else None):
         if new.model is None:
             raise RefitError(f"The model must be compiled again, because {reason}. Give refit the whole model file.")
         _require_replaceable(model, reason)
@@ -82,12 +83,13 @@ def _refit(model: CompiledModel, weights: Any, data: Any, target: Target) -> Ref
         checks = answered(contents.checks, graph, values, catalog)
     with events.stage("copy weights"):
         memory, on_host = _on_host(values.new)
+    old_memory = contents.memory
     contents = replace(
         contents,
         graph=lambda: stored,
         weights=contents.weights | on_host,
         checks=checks,
-        memory=memory or contents.memory,
+        memory=memory or old_memory,
     )
     with events.stage("pack weights"):
         reason = in_place.obstacle(model.executor.program, values, target.options.refittable)
@@ -97,6 +99,7 @@ def _refit(model: CompiledModel, weights: Any, data: Any, target: Target) -> Ref
         _require_replaceable(model, reason)
         rebuilding.from_graph(model, contents, reason, target)
     release(memory)
+    release(old_memory)
     return replace(report, rebuilt=reason)
 
 

@@ -20,7 +20,7 @@ from kilnrt.ir.weights import MOVES
 # An element of a result of these is NaN if any element that it depends on is.
 _SPREADING_NAN = (
     *MOVES, QUANTIZE, aten.abs.default, aten.add.Tensor, aten.amax.default, aten.clamp.default, aten.div.Tensor,
-    aten.mul.Tensor, aten.neg.default, aten.rsqrt.default, aten.sub.Tensor,
+    aten.linear.default, aten.mul.Tensor, aten.neg.default, aten.rsqrt.default, aten.sub.Tensor,
 )  # fmt: skip
 
 

@@ -19,6 +19,8 @@ from kilnrt.runtime.engine import EngineStep
 from kilnrt.runtime.measured import MeasuredStep
 from kilnrt.runtime.program import Program
 
+PARSED = "TensorRT's own parser built its engine"
+
 
 @dataclass(frozen=True)
 class Write:
@@ -35,7 +37,7 @@ def obstacle(program: Program, values: Values, refittable: bool) -> str | None:
         if not any(map(values.differs, values.new if packing is None else packing["fixed"])):
             continue
         if packing is None:
-            return "TensorRT's own parser built its engine"
+            return PARSED
         if "refusal" in packing:
             return f"its engine could not be made refittable ({packing['refusal']})"
         if isinstance(step, EngineStep) and not refittable:
