@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from contextlib import suppress
 from importlib import import_module
 from typing import Any
 
@@ -29,13 +30,17 @@ def load(
                 f"{path} is a TensorRT engine, which needs an NVIDIA GPU. `kilnrt doctor` shows what is here."
             )
         return engine_files.load(file, chosen)
-    try:
-        import_module("torch")
-    except ImportError:
+    if not _has_torch():
         return without_torch.load(path, _device(device), events)
     from kilnrt.compiled import loading
 
     return loading.load(path, device, events)
+
+
+def _has_torch() -> bool:
+    with suppress(ImportError):
+        return bool(import_module("torch"))
+    return False
 
 
 def _device(given: Any) -> Device:
