@@ -216,6 +216,20 @@ class TestCudaGraphs:
         assert_close(result, model(x))
 
     @pytest.mark.gpu
+    def test_the_callers_graphs_outlive_calls_of_other_sizes(self):
+        model, captured = mlp().cuda(), []
+        fast = compile_on("cuda", model, [Input((BATCH, 16))], cuda_graphs=False)
+        for x in (rows(2, "cuda"), rows(7, "cuda")):
+            fast(x)
+            with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+                captured.append((graph, x, fast(x)))
+        for graph, x, result in captured:
+            assert_close(fast(other := rows(5, "cuda")), model(other))
+            x.normal_()
+            graph.replay()
+            assert_close(result, model(x))
+
+    @pytest.mark.gpu
     def test_eight_threads_beside_unrelated_work(self):
         model = CustomInTheMiddle().cuda().eval()
         fast = compile_on("cuda", model, [Input((BATCH, 16))])

@@ -1,6 +1,8 @@
 """The CUDA driver, with its status codes turned into exceptions."""
 
 import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cache
 from typing import Any
 
@@ -53,6 +55,23 @@ def ensure_context(gpu_id: int) -> None:
     """A thread has no context until its first CUDA runtime call, and the driver's own calls need one."""
     if not int(checked(driver.cuCtxGetCurrent())):
         checked(driver.cuCtxSetCurrent(checked(driver.cuDevicePrimaryCtxRetain(gpu_id))))
+
+
+def is_capturing(stream: int | None) -> bool:
+    """The default stream never is."""
+    return bool(stream and driver.cuStreamIsCapturing(stream)[1])
+
+
+@contextmanager
+def relaxed_capture() -> Iterator[None]:
+    """Lets this thread allocate and load kernels during a capture."""
+    before = checked(
+        driver.cuThreadExchangeStreamCaptureMode(driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED)
+    )
+    try:
+        yield
+    finally:
+        driver.cuThreadExchangeStreamCaptureMode(before)
 
 
 def driver_version() -> str:

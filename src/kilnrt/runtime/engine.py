@@ -120,6 +120,8 @@ class EngineStep:
     def run(self, inputs: list[Any], sizes: Sizes) -> list[Any]:
         arrays, layout = self.arrays, self.layout
         context = self.context_for(sizes)
+        if sizes and context is self._shared and cuda.is_capturing(arrays.stream()):
+            self._reserved[sizes], self._shared = context, None  # The caller's own graph keeps it.
         if context.sizes != sizes:
             self._resize(context, sizes)
         handle = context.handle

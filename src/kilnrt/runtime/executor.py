@@ -10,7 +10,7 @@ from typing import Any
 
 from cuda.bindings import driver
 
-from kilnrt.core.cuda import checked, ensure_context
+from kilnrt.core.cuda import checked, ensure_context, is_capturing, relaxed_capture
 from kilnrt.core.errors import InputError
 from kilnrt.core.signature import Sizes
 from kilnrt.runtime.arrays import Arrays
@@ -54,7 +54,7 @@ class Executor:
             with arrays.made_current():
                 return self.run(inputs, sizes, deliver)
         stream = None if arrays.gpu_id is None else arrays.stream()
-        if stream and driver.cuStreamIsCapturing(stream)[1]:
+        if is_capturing(stream):
             return self._run_in_callers_capture(inputs, sizes, deliver)
         caller = stream, _thread.identity
         return self._context_for(caller).run(caller, inputs, sizes, deliver)
@@ -73,7 +73,7 @@ class Executor:
             with self.arrays.made_current():
                 return self.upload(inputs)
         stream = self.arrays.stream()
-        if stream and driver.cuStreamIsCapturing(stream)[1]:
+        if is_capturing(stream):
             raise InputError("A CUDA graph that is being captured cannot read inputs on the host. Move them first.")
         caller = stream, _thread.identity
         return self._context_for(caller).upload(caller, inputs)
@@ -181,7 +181,7 @@ class Executor:
     def _run_in_callers_capture(self, inputs: list[Any], sizes: Sizes, deliver: Deliver | None) -> list[Any]:
         """A graph cannot be launched while the caller captures one, so the steps go into theirs."""
         context = next((context for context in self.contexts if sizes in context.graphs), self.contexts[0])
-        with context.lock:
+        with context.lock, relaxed_capture():
             self.captured_by_caller = True
             results = self.arrays.clones(context.program.run(inputs, sizes))
             return deliver(results) if deliver else results

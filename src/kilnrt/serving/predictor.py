@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-import kilnrt
+from kilnrt.compiled.opening import load
 from kilnrt.core.dtypes import numpy_dtype
 from kilnrt.core.errors import InputError, KilnError
 from kilnrt.core.signature import Sizes, TensorSpec
@@ -30,7 +30,7 @@ class Predictor:
     def __init__(
         self, path: str | os.PathLike[str], *, device: Any = None, columns: Mapping[str, str] | None = None
     ) -> None:
-        self.model: Model = kilnrt.load(path, device=device, progress=False)
+        self.model: Model = load(path, device=device, progress=False)
         signature, columns = self.model.signature, columns or {}
         if signature.state:
             raise KilnError(
