@@ -20,6 +20,7 @@ from onnx.helper import make_graph, make_model, make_node, make_opsetid, make_te
 
 import kilnrt
 from kilnrt.cli import main
+from kilnrt.dynamo import backend
 
 ROOT = Path(__file__).parents[1]
 
@@ -117,6 +118,8 @@ def _run(samples, folder, environment):
     log = os.open("output.log", os.O_WRONLY | os.O_CREAT)
     os.dup2(log, 1)
     os.dup2(log, 2)
+    if "kilnrt" not in torch.compiler.list_backends():  # In a clone that is not installed.
+        torch._dynamo.register_backend(backend, "kilnrt")
     torch.manual_seed(0)
     np.random.seed(0)
     text, names = "\n".join(code for _, code in samples), {"__name__": "__main__"}

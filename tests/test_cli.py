@@ -153,7 +153,7 @@ def test_flags_as_people_type_them(typed, meant):
         ("build m.onnx --fp16 --precision fp32", "Give one precision"),
         ("build m.onnx --fp16=false", "takes no value"),
         ("build m.onnx --shapes a:1 --shapes b:2", "given twice"),
-        ("bench m.onnx --saveEngine=m.plan", "is a flag of `kilnrt build`, not of `kilnrt bench`"),
+        ("bench m.onnx --saveEngine=m.plan", "`kilnrt bench` has no flag --saveEngine. It is for: build."),
     ],
 )
 def test_a_flag_that_does_not_fit(kilnrt, arguments, message):

@@ -64,6 +64,7 @@ def test_other_spellings():
         (lambda: kilnrt.compile(mlp(), (2, 16)), "A shape is given as kilnrt.Input"),
         (lambda: kilnrt.compile(mlp(), {"input": [2, 16]}), "A shape is given as kilnrt.Input"),
         (lambda: kilnrt.compile(mlp(), "2x16"), "A shape is given as kilnrt.Input"),
+        (lambda: kilnrt.compile(mlp(), data=[(X, torch.ones(2))]), "such as its labels"),
         (lambda: kilnrt.compile(mlp(), X, kwargs=[X]), "takes a dict"),
         (lambda: kilnrt.compile(mlp(), X, repair="false"), "True or False"),
         (lambda: kilnrt.compile(mlp(), X, min_block_size=float("inf")), "finite"),

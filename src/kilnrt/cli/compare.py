@@ -10,6 +10,7 @@ from typer import Argument, Option
 
 import kilnrt
 from kilnrt.cli import common
+from kilnrt.core.errors import InputError
 
 
 def compare(
@@ -31,6 +32,8 @@ def compare(
     arrays = common.read_arrays(data) if data else None
     with common.results_only_on_stdout():
         fast = kilnrt.load(file, device=device)
+        if not isinstance(fast, kilnrt.CompiledModel):
+            raise InputError(f"{file} is a plain engine, which holds no graph to compare. Give a .kiln file.")
         given = common.synthetic_inputs(fast, shapes) if arrays is None else common.in_order(arrays, fast)
         inputs, kwargs = as_arguments(fast, [to_tensor(array, str(data)) for array in given])
         found = kilnrt.compare(model, fast, inputs, kwargs=kwargs, minimal=minimal)

@@ -81,8 +81,7 @@ def _translated(argument: str, command: str, flags: Mapping[str, Collection[str]
     flag, equals, fixed = ours.partition("=")
     homes = {other: own for other, names in flags.items() for own in names if _plain(own) == _plain(flag)}
     if homes and command not in homes:
-        where = " and ".join(f"`kilnrt {other}`" for other in homes)
-        raise WrongFlag(f"--{typed} is a flag of {where}, not of `kilnrt {command}`.")
+        raise WrongFlag(f"`kilnrt {command}` has no flag --{typed}. It is for: {', '.join(homes)}.")
     if fixed and value:
         raise WrongFlag(f"--{typed} takes no value.")
     yield homes.get(command, flag) + equals + fixed + value

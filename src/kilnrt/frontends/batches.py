@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import itertools
 import math
 from collections import Counter
@@ -72,6 +73,8 @@ def inputs_from(data: Any, inputs: Any, model: Any, kwargs: Mapping[str, Any] | 
     batches = (arguments_in(batch, inputs) for batch in itertools.islice(data, MAX_BATCHES))
     if (first := next(batches, None)) is None:
         raise InputError("data= yields no batches. An iterator that has been read once is empty.")
+    if form is None and isinstance(first, tuple) and isinstance(model, nn.Module):
+        _refuse_labels(first, model)
     named: list[tuple[str, Any]] = []
     symbols: dict[Any, Any] = {}
     structure = describe(first if form is None else form, "data", is_leaf, named, symbols)
@@ -96,6 +99,16 @@ def inputs_from(data: Any, inputs: Any, model: Any, kwargs: Mapping[str, Any] | 
         keys = [str(key) for key in structure.keys] if structure.kind == "dict" else [spec.name for spec in specs]
         holders = {keys.index(spec.name) for spec in specs if spec.holds is not None and spec.name in keys}
     return rebuilt(_described(seen, holders))
+
+
+def _refuse_labels(batch: tuple[Any, ...], model: nn.Module) -> None:
+    try:
+        inspect.signature(model.forward).bind_partial(*batch)
+    except TypeError:
+        raise InputError(
+            f"A batch of data= has {len(batch)} items, which is more than the model takes. "
+            "Give an example of the inputs too, and the rest of each batch, such as its labels, is left out."
+        ) from None
 
 
 def _described(seen: Mapping[int, _Seen], holders: set[int]) -> dict[int, Input]:
