@@ -16,7 +16,7 @@ from pathlib import Path
 
 CALLS = (
     "capture", "passes", "weights", "partition", "translate", "build", "lower", "eager", "verify", "onnx", "paddle",
-    "pt2", "calibrate", "compile", "cached", "profile", "save", "load", "refit",
+    "pt2", "calibrate", "compile", "save", "load", "profile", "refit", "cached",
 )  # fmt: skip
 COMMANDS = {
     "import kilnrt": None,
