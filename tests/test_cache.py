@@ -244,6 +244,33 @@ def test_external_data_counts(tmp_path):
     assert on_cpu(path).report.cache == "hit"
 
 
+def closeness(outputs, batch):
+    return -float((outputs - batch[0]).abs().mean())
+
+
+@pytest.mark.parametrize("precision", ["int8", "auto"])
+def test_a_quantised_program_is_known_by_its_data_and_its_scales(precision, device, tmp_path):
+    def compiled(**changes):
+        settings = {"precision": precision, "data": data, "tolerance": 0.2, "backends": ["eager"]} | changes
+        return kilnrt.compile(model, (x,), device=device, **settings)
+
+    model, x, data = mlp().to(device), X.to(device), [(torch.randn(4, 16, device=device),) for _ in range(8)]
+    cold, scales = compiled(), tmp_path / "scales"
+    warm = compiled(on_event=(events := []).append)
+    assert warm.report.cache == "hit" and warm(x).equal(cold(x)) and "plan eager" not in phases(events)
+    for name in ("precision", "reference", "layers", "notes", "checks"):
+        assert getattr(warm.report, name) == getattr(cold.report, name)
+    warm.save(tmp_path / "warm.kiln")
+    assert kilnrt.load(tmp_path / "warm.kiln", device=device)(x).equal(cold(x))
+    assert changed_parts(cold, compiled(metric=closeness)) == {"calibration"}
+    assert "calibration" in changed_parts(cold, compiled(data=[(batch * 1.001,) for (batch,) in data]))
+    from_files = []
+    for method in ("max", "percentile", "max"):
+        compiled(calibration=kilnrt.Calibration(method, percentile=99, save=scales))
+        from_files.append(compiled(calibration=kilnrt.Calibration(load=scales)).report.cache)
+    assert from_files == ["miss", "miss", "hit"]
+
+
 def test_a_wrong_entry_is_noticed_on_the_callers_example_and_replaced(monkeypatch):
     def wrong_for_large_numbers(node, _):
         return (lambda result: result.clamp(max=1e3)) if node.target is torch.ops.aten.relu.default else None
@@ -319,12 +346,21 @@ def test_an_entry_is_private_and_holds_no_data(own_cache):
     assert fast.report.cache == "hit" and fast(X).equal((1 + X) * 2) and model.total.equal(1 + X)
     path.chmod(0o666)
     assert on_cpu(model, cache=own_cache / "new").report.cache == "miss"
+    path.parent.chmod(0o777)
+    assert "anyone can write" in on_cpu(model, cache=own_cache / "new").report.notes[-1]
 
 
 def test_a_folder_that_cannot_be_written_costs_only_time(tmp_path):
     (tmp_path / "file").touch()
     fast = on_cpu(model := mlp(), cache=tmp_path / "file" / "cache")
-    assert fast(X).equal(model(X)) and "not cached. Cannot write to" in fast.report.notes[-1]
+    assert fast(X).equal(model(X)) and "Cannot write to" in fast.report.notes[-1]
+
+
+def test_a_user_without_a_home_compiles_without_a_cache(monkeypatch):
+    for name in ("HOME", "XDG_CACHE_HOME", "KILNRT_CACHE_DIR"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setattr("pwd.getpwuid", {}.__getitem__)
+    assert not Store.of(True)
 
 
 @pytest.mark.parametrize("way", ["option", "size", "dumps"])

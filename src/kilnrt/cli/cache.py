@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Argument, Option
 
 from kilnrt.cli import common
+from kilnrt.core.errors import FileError
 
 if TYPE_CHECKING:
     from kilnrt.core.store import Entry
@@ -31,6 +32,8 @@ def cache(
     from kilnrt.reports.table import printable, table
 
     store = Store.of(cache_dir or True)
+    if store.folder is None:
+        raise FileError("This user has no home folder, and so no cache. Set KILNRT_CACHE_DIR.")
     entries = store.clear() if action is Action.clear else store.entries()
     kinds = {kind: _total([e for e in entries if e.kind == kind]) for kind in sorted({e.kind for e in entries})}
     data = {"folder": str(store.folder), "limit": store.limit, **_total(entries), "kinds": kinds}
@@ -50,7 +53,6 @@ def cache(
 
 def _program(entry: Entry) -> dict[str, Any]:
     from kilnrt.artifact import container
-    from kilnrt.core.errors import FileError
 
     used = datetime.fromtimestamp(entry.last_used).astimezone().isoformat(" ", "seconds")
     found = {"key": entry.path.name, "bytes": entry.bytes, "last_used": used}

@@ -25,8 +25,8 @@ from kilnrt.core.spool import release
 from kilnrt.core.store import digest, digest_file
 from kilnrt.frontends.imported.graph import Model
 from kilnrt.ir.graph import Graph
-from kilnrt.ir.nodes import tensors
-from kilnrt.ir.serialize import encode_graph
+from kilnrt.ir.nodes import ancestors, is_weight, tensors
+from kilnrt.ir.serialize import encode, encode_graph
 from kilnrt.runtime.tensorrt_library import find_library
 
 _PACKAGE = Path(__file__).parents[1]
@@ -41,10 +41,9 @@ def key_parts(
     """`parsed` is the ONNX model, if TensorRT's parser may be given its file.
 
     Imported ops, registered ones included, and quantisation scales need no part: they are in the graph and its weights.
-    Calibration, metric and tolerance act only through those.
     """
     parts = {
-        "graph": [_without_folders(encode_graph(graph)), _marks(graph.fx)],
+        "graph": [_without_folders([encode_graph(graph), _pending_recipes(graph)]), _marks(graph.fx)],
         "shapes": [msgspec.to_builtins((graph.signature, dims)), _types(graph)],
         "weights": _digests(graph.weights.values, graph.weights.memory),
         "file": parsed and _file(parsed),
@@ -66,6 +65,14 @@ def _without_folders(data: Any) -> Any:
         return data
     origins = [(*origin[:3], PurePath(origin[3]).name, *origin[4:]) for origin in data.get("origins", ())]
     return {name: origins if name == "origins" else _without_folders(item) for name, item in data.items()}
+
+
+def _pending_recipes(graph: Graph) -> list[Any]:
+    """Those of the weights that have no value yet, such as ones that scales are folded into."""
+    weights = graph.weights
+    names = [str(node.target) for node in graph.fx.nodes if is_weight(node) and node.target not in weights.values]
+    recipes = ancestors(weights.nodes[name] for name in names)
+    return [encode(recipes, graph.device), [node.name for node in recipes]]
 
 
 def _marks(graph: fx.Graph) -> list[Any]:

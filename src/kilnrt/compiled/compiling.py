@@ -32,7 +32,6 @@ from kilnrt.ir.nodes import dtype_name
 from kilnrt.passes import optimize
 from kilnrt.passes.selection import Selector
 from kilnrt.planner.checks import Checks
-from kilnrt.planner.choose import Chosen
 from kilnrt.planner.parsed import opaque_graph
 from kilnrt.planner.plan import build_plan, split
 from kilnrt.planner.reference import Reference
@@ -191,14 +190,11 @@ def plan_model(
     cached: bool = False,
 ) -> CompiledModel:
     report.reference = checks.reference
-    planning = Planning(device, options, events, started, store_for(options) if cached else Store(), parsed)
-    if quantizer and quantizer.is_active:  # It may plan several graphs, and keeps one.
-        graph, checks, plan = quantizer.choose(graph, checks, report, started)
-        chosen = Chosen.of(graph, plan)
-    else:
-        chosen = planning.choose(graph, checks, report)
+    store = store_for(options) if cached else Store()
+    quantizer = quantizer if quantizer and quantizer.is_active else None
+    chosen = Planning(graph, checks, device, options, events, started, store, parsed, quantizer).choose(report)
     report.seconds = events.stage_seconds | {"total": time.perf_counter() - started}
     contents = Contents(
-        graph.signature, options, report, chosen.graph, chosen.weights, state, checks.storable(), graph.weights.memory
+        graph.signature, options, report, chosen.graph, chosen.weights, state, chosen.checks.storable(), chosen.memory
     )
     return CompiledModel(contents, chosen.executor, device)

@@ -18,7 +18,7 @@ from kilnrt.compiled.caching import store_for
 from kilnrt.compiled.compiling import Prepared, last_resort, reference_checks
 from kilnrt.compiled.model import on_device
 from kilnrt.core.device import Device
-from kilnrt.core.errors import BuildError, KilnError, VerificationError
+from kilnrt.core.errors import BuildError, VerificationError
 from kilnrt.core.events import Events
 from kilnrt.core.options import Options
 from kilnrt.core.store import digest
@@ -58,11 +58,11 @@ def plain_engine(prepared: Prepared, options: Options, events: Events) -> bytes:
         checks = reference_checks(prepared, options, events)
     store, key = store_for(options), ""
     if store:
-        with suppress(KilnError), events.stage("hash"):
+        with suppress(Exception), events.stage("hash"):
             key = digest(key_parts(prepared.graph, signature.dims, prepared.device, options, prepared.parsed, True))
     if key and (stored := store.read("engines", key)):
         (layout, is_parsed), plan = stored
-        with suppress(KilnError):  # Then it is built again.
+        with suppress(Exception):  # Then it is built again.
             region = None if is_parsed else _whole(split(prepared.graph, "tensorrt", options).graph)
             _verify_engine(
                 _Engine(plan, msgspec.convert(layout, EngineLayout), region), prepared, checks, options, events

@@ -11,6 +11,7 @@ import json
 import os
 import re
 import shutil
+import stat
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
@@ -73,26 +74,21 @@ class Store:
     @classmethod
     def of(cls, cache: bool | str | os.PathLike[str]) -> Store:
         """`cache` is as the option of that name."""
-        if cache is False:
+        if not (folder := _default_folder() if cache is True else cache):
             return cls()
-        folder = os.environ.get("KILNRT_CACHE_DIR") or platformdirs.user_cache_dir("kilnrt")
         limit = byte_count(os.environ.get("KILNRT_CACHE_SIZE") or _DEFAULT_LIMIT, "KILNRT_CACHE_SIZE")
-        return cls(user_path(folder if cache is True else cache).absolute(), limit)
+        return cls(user_path(folder).absolute(), limit)
 
     def __bool__(self) -> bool:
         return self.folder is not None and self.limit > 0
 
     def find(self, kind: str, key: str) -> Path | None:
-        """Counts as a use. An entry holds code for the GPU, so one that another user could have written is ignored."""
-        if not self:
-            return None
-        try:
-            status = (path := self._folder(kind) / key).lstat()
-        except OSError:
+        """Counts as a use."""
+        if not (self and _is_own(self._folder(kind)) and _is_own(path := self._folder(kind) / key)):
             return None
         with suppress(OSError):  # A read-only cache still serves.
-            os.utime(path, ns=(time.time_ns(),) * 2, follow_symlinks=False)
-        return path if status.st_uid == os.geteuid() and not status.st_mode & 0o022 else None
+            os.utime(path, ns=(time.time_ns(),) * 2)
+        return path
 
     @contextmanager
     def writing(self, kind: str, key: str, expected_bytes: int = 0) -> Iterator[BinaryIO]:
@@ -106,6 +102,8 @@ class Store:
                 raise FileError(f"The disk of {self.folder} is nearly full.")
         except OSError as error:
             raise FileError(f"Cannot write to {self.folder}: {error.strerror}.") from error
+        if not _is_own(folder):
+            raise FileError(f"{folder} is another user's, or anyone can write to it.")
         with atomic_write(folder / key, expendable=True) as file:
             yield file
             self._require_within_limit(file.tell())
@@ -166,6 +164,22 @@ class Store:
     def _require_within_limit(self, size: int) -> None:
         if size > self.limit:
             raise FileError(f"It takes {size / 2**20:.1f} MiB, which is more than KILNRT_CACHE_SIZE allows.")
+
+
+def _default_folder() -> str | None:
+    try:
+        return os.environ.get("KILNRT_CACHE_DIR") or platformdirs.user_cache_dir("kilnrt")
+    except RuntimeError:  # A container's user may have no home.
+        return None
+
+
+def _is_own(path: Path) -> bool:
+    """An entry holds code for the GPU, so one that a stranger could have written is not used."""
+    try:
+        status = path.stat()
+    except OSError:
+        return False
+    return status.st_uid == os.geteuid() and not status.st_mode & stat.S_IWOTH
 
 
 def _checksum(key: str, header: bytes, data: Any) -> bytes:

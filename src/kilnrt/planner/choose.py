@@ -72,18 +72,20 @@ def verify_others(executor: Executor, checks: Checks, device: Device, events: Ev
 
 @dataclass(frozen=True)
 class Chosen:
-    """A verified program, with the graph and the weights that a file needs beside it."""
+    """A verified program, with what a file needs beside it. `memory` is the spool of the weights."""
 
     executor: Executor
     graph: Callable[[], dict[str, Any]]
     weights: dict[str, torch.Tensor]
+    memory: Any
+    checks: Checks
 
     @classmethod
-    def of(cls, graph: Graph, plan: Plan) -> Chosen:
+    def of(cls, graph: Graph, checks: Checks, plan: Plan) -> Chosen:
         read_again = [r for r in plan.partition.regions if r.backend != "tensorrt" or measured_dims(r)]
         graph.weights.include(node for region in read_again for node in region.body)
         release(graph.weights.memory)
-        return cls(plan.executor, partial(encode_graph, graph), graph.weights.values)
+        return cls(plan.executor, partial(encode_graph, graph), graph.weights.values, graph.weights.memory, checks)
 
 
 @dataclass(eq=False)
@@ -163,7 +165,8 @@ class Planner:
         if self._device.type == "dla":
             backends = ("tensorrt",)
         elif self._device.type == "cpu" and backends != ("inductor",):
-            self._report.notes.append("There is no GPU in use, so PyTorch runs the optimised graph on the CPU.")
+            slow = " Half precision can be very slow there." * (self._report.precision in ("fp16", "bf16"))
+            self._report.notes.append(f"There is no GPU in use, so PyTorch runs the optimised graph on the CPU.{slow}")
             backends = ("eager",)
         elif self._onnx_file is None:
             backends = tuple(name for name in backends if name != "parser")
