@@ -53,7 +53,7 @@ def test_an_input_given_as_a_range_is_kept_and_an_endless_loader_ends(monkeypatc
         ([], "no batches"), (torch.ones(2, 16), "takes batches"), ({"input": torch.ones(2, 16)}, "takes batches"),
         ([torch.ones(2, 16), torch.ones(16)], "Only its sizes may vary"),
         ([torch.ones(2, 16), (torch.ones(2, 16), 1)], "must be a tuple with the items"),
-        ([(torch.ones(2, 16), torch.ones(2))], "do not fit the model"),
+        ([(torch.ones(2, 16), torch.ones(2))], "such as its labels"),
     ],
 )  # fmt: skip
 def test_data_that_cannot_be_used(data, message):
