@@ -79,6 +79,19 @@ def test_a_hit_keeps_the_weights_that_its_plan_derived(backend, tmp_path):
     assert_close(kilnrt.load(tmp_path / "warm.kiln", device="cpu")(x.cpu()), model(x).cpu(), 2e-2)
 
 
+@pytest.mark.parametrize("backend", ["eager", *(pytest.param(n, marks=pytest.mark.gpu) for n in ("fused", "tensorrt"))])
+def test_refitting_a_hit_leaves_its_entry_alone(backend):
+    device = "cpu" if backend == "eager" else "cuda"
+    old, new, x = mlp().to(device), mlp().to(device), X.to(device)
+    settings = {"device": device, "backends": [backend], "precision": "fp16", "refittable": True, "time_budget": 0}
+    for outcome in ("miss", "hit", "hit"):
+        fast = kilnrt.compile(old, (x,), **settings)
+        assert fast.report.cache == outcome
+        assert_close(fast(x), old(x), 1e-2)
+        fast.refit(new.state_dict())
+        assert_close(fast(x), new(x), 1e-2)
+
+
 def one_bit_off(model):
     model[0].weight.view(torch.int32)[3, 5] ^= 1
     return model
