@@ -9,6 +9,8 @@ from typer import Argument, Option
 
 import kilnrt
 from kilnrt.cli import common
+from kilnrt.core.errors import InputError
+from kilnrt.reports.text import printable
 
 _WEIGHTS = "A safetensors file, a folder of them, or a model of the same structure, such as an ONNX or Paddle file."
 
@@ -25,10 +27,12 @@ def refit(
     as_json: common.Json = False,
 ) -> None:
     """Give a compiled model new weights, verify it and save it."""
+    if output and output.suffix.lower() != ".kiln":
+        raise InputError(f"--output is a file that ends in .kiln, not {output}.")
     output = output or model
     common.require_outputs([output], [weights, *common.batch_files(data)])
     with common.results_only_on_stdout():
         fast = kilnrt.load(model, device=device)
         report = fast.refit(weights, data=common.batches(data), tolerance=tolerance)
         fast.save(output)
-    common.show(as_json, report.to_dict() | {"output": str(output)}, f"{report}\nSaved {output}.")
+    common.show(as_json, report.to_dict() | {"output": str(output)}, f"{report}\nWrote {printable(output)}")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import difflib
+import json
 import os
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
@@ -97,12 +98,12 @@ def _opened(weights: Any) -> Any:
 def _safetensors_in(path: Path) -> list[Path]:
     """One file, the shards that an index lists, or those in a folder."""
     if os.path.isdir(path):
-        return sorted(path.glob("*.safetensors"))
+        return sorted(file for file in path.glob("[!.]*") if file.suffix.lower() == ".safetensors")
     if not path.name.lower().endswith(".safetensors.index.json"):
         return [path] * (path.suffix.lower() == ".safetensors")
     try:
-        shards = msgspec.json.decode(path.read_bytes(), type=_Index).weight_map.values()
-    except (OSError, msgspec.DecodeError) as error:
+        shards = msgspec.convert(json.loads(path.read_bytes()), _Index).weight_map.values()
+    except (OSError, ValueError, RecursionError, msgspec.ValidationError) as error:
         raise FileError(f"Cannot read {path}: {summary(error)}") from error
     return [path.parent / Path(name).name for name in dict.fromkeys(shards)]
 
