@@ -12,11 +12,9 @@ import kilnrt
 NAME = "sentence-transformers/all-MiniLM-L6-v2"
 AFTER_GELU = [f"encoder.layer.{number}.output.dense" for number in range(6)]
 ROWS = [
-    *(("int8", method, 0.5, ()) for method in ("max", "percentile", "mse", "entropy")),
-    ("int8", "max", 0, ()),
-    ("int8", "max", 0, AFTER_GELU),
-    ("int8", "max", 0.5, AFTER_GELU),
-    ("fp8", "max", 0, ()),
+    *(("int8", {"method": method}, ()) for method in ("max", "percentile", "mse", "entropy")),
+    *(("int8", settings, AFTER_GELU) for settings in ({"smoothing": 0, "centring": False}, {"centring": False}, {})),
+    *(("fp8", settings, ()) for settings in ({"centring": False}, {})),
 ]
 
 
@@ -31,7 +29,9 @@ def batches(count=12, size=8):
 
 if __name__ == "__main__":
     model, data = AutoModel.from_pretrained(NAME).eval(), batches()
-    for precision, method, smoothing, kept in ROWS:
-        settings = {"calibration": kilnrt.Calibration(method, smoothing=smoothing), "fp32_ops": kept}
-        fast = kilnrt.compile(model, data=data, precision=precision, tolerance=torch.inf, device="cpu", **settings)
-        print(f"{method}, smoothing {smoothing}, {len(kept)} layers kept. {fast.report.notes[-1]}", flush=True)
+    for precision, settings, kept in ROWS:
+        options = {"calibration": kilnrt.Calibration(**settings), "fp32_ops": kept, "tolerance": torch.inf}
+        fast = kilnrt.compile(
+            model, data=data, precision=precision, device="cpu", time_budget=0, cache=False, **options
+        )
+        print(f"{settings}, {len(kept)} layers kept. {fast.report.notes[-1]}", flush=True)

@@ -204,20 +204,28 @@ for act, bars in ((lambda: 1 / 0, None), (lambda: signal.raise_signal(2), qat.Tr
 """
 
 
-def test_what_a_terminal_shows_at_the_end():
+def shown_in_a_terminal(code, width):
     pyte = pytest.importorskip("pyte")
     ours, theirs = pty.openpty()
-    termios.tcsetwinsize(theirs, (20, 120))
+    termios.tcsetwinsize(theirs, (20, width))
     path = os.pathsep.join([str(Path(__file__).parent), *sys.path])
-    process = subprocess.Popen(
-        [sys.executable, "-c", IN_A_TERMINAL], stderr=theirs, env=os.environ | {"PYTHONPATH": path}
-    )
+    process = subprocess.Popen([sys.executable, "-c", code], stderr=theirs, env=os.environ | {"PYTHONPATH": path})
     os.close(theirs)
-    stream = pyte.ByteStream(screen := pyte.Screen(120, 20))
+    stream = pyte.ByteStream(screen := pyte.Screen(width, 20))
     with open(ours, "rb", buffering=0) as terminal, pytest.raises(OSError):  # A closed terminal ends in an error.
         while True:
             stream.feed(terminal.read(4096))
-    shown, loss = "\n".join(line.rstrip() for line in screen.display).strip(), r"loss=\d\.\d{3}e\+00"
+    assert process.wait() == 0
+    return "\n".join(line.rstrip() for line in screen.display).strip()
+
+
+def test_a_narrow_terminal_cuts_no_number_short():
+    shown = shown_in_a_terminal(IN_A_TERMINAL.partition("qat.fit(model, data, epochs=2")[0], 80)
+    assert re.match(r"training 1/5, loss=\S+e\+00, validation_loss=\S+e\+00, metric=5\.000e-01\n", shown)
+
+
+def test_what_a_terminal_shows_at_the_end():
+    shown, loss = shown_in_a_terminal(IN_A_TERMINAL, 140), r"loss=\d\.\d{3}e\+00"
     print(shown)
     wanted = [
         rf"training  20%.* 1/5 epochs .*{loss}, validation_{loss}, metric=5\.000e-01\]",
@@ -232,7 +240,7 @@ def test_what_a_terminal_shows_at_the_end():
         "Training stopped: Ctrl-C",
         "caught",
     ]
-    assert process.wait() == 0 and re.fullmatch("\n".join(wanted), shown)
+    assert re.fullmatch("\n".join(wanted), shown)
 
 
 if __name__ == "__main__":

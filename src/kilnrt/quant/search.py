@@ -6,7 +6,8 @@ Builds are slow, so what to build is settled on the graph in PyTorch. Only real 
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import cache
+from dataclasses import replace
+from functools import cache, partial
 
 import torch
 
@@ -18,7 +19,7 @@ from kilnrt.quant.loss import Loss
 from kilnrt.quant.model import Model
 from kilnrt.quant.scales import Ranges
 from kilnrt.quant.simulation import Simulation, whole
-from kilnrt.quant.trials import Trial, Trials, products
+from kilnrt.quant.trials import Trial, Trials, precision_of, products
 
 
 class Search:
@@ -53,12 +54,14 @@ class Search:
 
     def _in_floats(self) -> Trial:
         """As many layers in 16 bits as the tolerance allows, which is usually all of them."""
-        model, trials, names = self._model, self._trials, list(self._work)
-        ranked = cache(self._ranked_for_16_bits)
+        model, trials = self._model, self._trials
+        everything = model.lowered()
+        names = [node.name for node in products(everything) if precision_of(node) in ("fp16", "bf16")]
+        ranked = cache(partial(self._ranked_for_16_bits, names))
 
         @cache
         def lowered(count: int) -> Graph:
-            return model.lowered(() if count == len(names) else ranked()[count:])
+            return everything if count == len(names) else model.lowered(ranked()[count:])
 
         def fits(count: int) -> bool:
             return self._loss.is_within(self._loss.measure(whole(lowered(count), model.target).run))
@@ -70,17 +73,20 @@ class Search:
                 self.reasons |= dict.fromkeys(() if count == len(names) else ranked()[count:], TOO_LOSSY)
                 return trial
         if not model.is_half:
-            self.reasons = dict.fromkeys(names, "no program with it in 16 bits works within the tolerance")
+            self.reasons |= dict.fromkeys(names, "no program with it in 16 bits works within the tolerance")
         trial = trials.build(model.graph, model.checks_for(model.graph))
+        if not trials.holds(trial) and trial.report.plan != "eager" and "eager" in trials.options.backends:
+            # PyTorch's own kernels round most like the source.
+            trial = trials.build(model.graph, trial.checks, replace(trials.options, backends=("eager",)))
         if trial.loss and not trials.holds(trial):
             words = self._loss.in_words(trial.loss, "the model's own precision")
             raise VerificationError(f"{words}. That is over the tolerance of {self._loss.tolerance:.3g}: raise it.")
         return trial
 
-    def _ranked_for_16_bits(self) -> list[str]:
+    def _ranked_for_16_bits(self, names: list[str]) -> list[str]:
         model = self._model
         simulation, types = Simulation(model.graph, model.target), model.wider_types
-        runs = {name: floats.lowering(simulation, name, types.get(name, torch.float16)) for name in self._work}
+        runs = {name: floats.lowering(simulation, name, types.get(name, torch.float16)) for name in names}
         plain = floats.lowering(simulation, "", torch.float16)
         self.errors |= ranking.errors_alone(plain, runs, model.probes, model.graph.signature, model.target)
         return ranking.by_gain(self._work, self.errors)

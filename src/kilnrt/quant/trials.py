@@ -78,7 +78,7 @@ class Trials:
             raise
         with plan.executor.capturing("never"):
             found = self._loss.measure(plan.executor.run) if self._loss.is_measurable else None
-        row.plan, row.loss = report.plan, found and found.loss
+        row.plan, row.loss = report.plan, found.loss if found else None
         row.latency_ms = next(item.latency_ms for item in report.plans if item.name == report.plan)
         return Trial(graph, checks, report, row, plan, found)
 

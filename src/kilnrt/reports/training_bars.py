@@ -13,6 +13,7 @@ from kilnrt.reports.table import printable
 
 _COUNTED = "{desc} {percentage:3.0f}%|{bar}| {n_fmt}/{total_fmt} {unit} [{elapsed}<{remaining}{postfix}]"
 _UNCOUNTED = "{desc} {n_fmt}/? {unit} [{elapsed}{postfix}]"
+_NARROW = "{desc} {n_fmt}/{total_fmt}{postfix}"
 
 
 class TrainingBars:
@@ -79,5 +80,12 @@ class TrainingBars:
 
 
 def _advance(bar: Any, done: int, metrics: dict[str, float]) -> None:
-    bar.set_postfix_str(", ".join(f"{name}={number:.3e}" for name, number in metrics.items()), refresh=False)
+    """tqdm would cut a long line within a number. So the bar makes way for the metrics, and then the first of them."""
+    shown, width = [f"{name}={number:.3e}" for name, number in metrics.items()], bar.format_dict["ncols"]
+    full = _COUNTED if bar.total else _UNCOUNTED
+    for form, start in ((full, 0), *((_NARROW, start) for start in range(len(shown) + 1))):
+        bar.bar_format = form
+        bar.set_postfix_str(", ".join(shown[start:]), refresh=False)
+        if not isinstance(width, int) or len(bar.format_meter(**bar.format_dict | {"ncols": None, "n": done})) <= width:
+            break
     bar.update(done - bar.n)
