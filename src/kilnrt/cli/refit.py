@@ -29,10 +29,21 @@ def refit(
     """Give a compiled model new weights, verify it and save it."""
     if output and output.suffix.lower() != ".kiln":
         raise InputError(f"--output is a file that ends in .kiln, not {output}.")
-    output = output or model
-    common.require_outputs([output], [weights, *common.batch_files(data)])
+    common.require_outputs([output or model], [weights, *common.batch_files(data)])
     with common.results_only_on_stdout():
         fast = kilnrt.load(model, device=device)
+        if output is None:
+            _require_same_device(output := model, fast)
         report = fast.refit(weights, data=common.batches(data), tolerance=tolerance)
         fast.save(output)
     common.show(as_json, report.to_dict() | {"output": str(output)}, f"{report}\nWrote {printable(output)}")
+
+
+def _require_same_device(path: Path, fast: kilnrt.CompiledModel) -> None:
+    """The file's tuned program would give way to one for this machine."""
+    from kilnrt.artifact import container
+
+    with container.opened(path) as (manifest, _):
+        built_on = manifest.device
+    if not built_on.same_kind(here := fast.device.record()):
+        raise InputError(f"{path} was built on {built_on}, and this is {here}. Refit it there, or give --output.")
