@@ -124,7 +124,7 @@ def test_a_rebuilt_file_measures_again_and_draws_its_own_numbers(monkeypatch, tm
     model = Function(lambda voice, *given: voice(*given)[0] + torch.rand(1), voice=Voice())
     inputs = [Input((6, 16)), Input((6,), torch.int64, values=(2, 5))]
     kilnrt.compile(model, inputs, device="cpu", backends="inductor").save(tmp_path / "model.kiln")
-    monkeypatch.setattr("kilnrt.compiled.loading._mismatch", lambda *_: "it was built elsewhere")
+    monkeypatch.setattr("kilnrt.artifact.manifest.Manifest.mismatch", lambda *_: "it was built elsewhere")
     loaded = kilnrt.load(tmp_path / "model.kiln", device="cpu")
     assert "aten.convolution.default" in compiled_ops(loaded.report) and "random" in loaded.report.reference
     given = torch.randn(6, 16), torch.full([6], 4)
