@@ -23,6 +23,7 @@ from kilnrt.cli import main
 from kilnrt.dynamo import backend
 
 ROOT = Path(__file__).parents[1]
+FLOAT, INT64 = onnx.TensorProto.FLOAT, onnx.TensorProto.INT64
 
 
 def blocks(page):
@@ -35,14 +36,28 @@ def commands(code):
     return [words for line in code.replace("\\\n", "").splitlines() if (words := shlex.split(line, comments=True))]
 
 
+def _save(path, nodes, inputs, rank, weights=()):
+    inputs = [make_tensor_value_info(name, kind, shape) for name, (kind, shape) in inputs.items()]
+    graph = make_graph(nodes, "stand-in", inputs, [make_tensor_value_info("y", FLOAT, [None] * rank)], weights)
+    onnx.save(make_model(graph, opset_imports=[make_opsetid("", 17)], ir_version=9), path)
+
+
 def write_onnx(path, shape=("n", 3, "h", "w"), name="x", seed=0):
     """A convolution and a ReLU."""
     weight = np.random.RandomState(seed).randn(4, 3, 3, 3).astype("float32") / 5
     nodes = [make_node("Conv", [name, "weight"], ["c"], "conv", strides=[8, 8]), make_node("Relu", ["c"], ["y"])]
-    inputs = [make_tensor_value_info(name, onnx.TensorProto.FLOAT, shape)]
-    outputs = [make_tensor_value_info("y", onnx.TensorProto.FLOAT, [None] * 4)]
-    graph = make_graph(nodes, "stand-in", inputs, outputs, [onnx.numpy_helper.from_array(weight, "weight")])
-    onnx.save(make_model(graph, opset_imports=[make_opsetid("", 17)], ir_version=9), path)
+    _save(path, nodes, {name: (FLOAT, shape)}, 4, [onnx.numpy_helper.from_array(weight, "weight")])
+
+
+def _write_resize(path):
+    inputs = {"image": (FLOAT, (1, 3, "h", "w")), "sizes": (INT64, (4,))}
+    _save(path, [make_node("Resize", ["image", "", "", "sizes"], ["y"], mode="linear")], inputs, 4)
+
+
+def _write_voice(path):
+    """It has a Piper voice's inputs."""
+    inputs = {"input": (INT64, (1, "n")), "input_lengths": (INT64, (1,)), "scales": (FLOAT, (3,))}
+    _save(path, [make_node("Cast", ["input"], ["y"], to=FLOAT)], inputs, 2)
 
 
 def _write_paddle(folder):
@@ -79,6 +94,8 @@ _STAND_INS = {
     r"(?:det|rec)\.onnx": write_onnx,
     r"(?:model|resnet)\.onnx": lambda path: write_onnx(path, _FIXED),
     r"tuned\.onnx": lambda path: write_onnx(path, _FIXED, seed=1),
+    r"resize\.onnx": _write_resize,
+    r"en_US-[\w-]+\.onnx": _write_voice,
     r"(?<= )rec/": _write_paddle,
     r"(?<=hf:)[\w./-]+": _write_transformer,
     r"\b(?:a|b|inputs)\.npz": _write_batch,

@@ -10,7 +10,7 @@ import pytest
 from doc_samples import ROOT
 from support import python
 
-PAGES = ["README.md", *(f"docs/{n}.md" for n in ("reference", "ops", "profiling", "control-flow", "paddle"))]
+PAGES = ["README.md", *sorted(f"docs/{page.name}" for page in (ROOT / "docs").glob("*.md"))]
 
 
 def runnable(page):
@@ -62,3 +62,26 @@ def test_the_code_on_a_page_runs(page, tmp_path):
     if any("paddle" in code or " rec/" in code for _, code in samples):
         pytest.importorskip("paddle")
     doc_samples.run(samples, tmp_path)
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_no_code_escapes_the_tests(page):
+    for language, code in doc_samples.blocks(page):
+        assert language in ("python", "sh") or not re.search(r"(?m)^(kilnrt [a-z]|import )|kilnrt\.\w+\(", code), code
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_what_a_page_points_to_exists(page):
+    text = (ROOT / page).read_text()
+    for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", text):
+        file = (ROOT / page).parent / target if target else ROOT / page
+        assert file.exists(), target
+        if anchor:
+            titles = re.findall(r"(?m)^#+ (.*)", file.read_text())
+            assert anchor in [re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in titles], target
+    for path in re.findall(r"(?<![\w/.])(?:benchmarks|examples|scripts|tests)/[\w/]+(?:\.\w+)?", text):
+        assert (ROOT / path).exists(), path
+
+
+def test_the_readme_lists_every_page():
+    assert [page for page in PAGES[1:] if f"({page}" not in (ROOT / "README.md").read_text()] == []
