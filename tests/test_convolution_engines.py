@@ -46,3 +46,11 @@ def test_convolutions_keep_all_of_fp32_without_tf32(device, monkeypatch):
     model = nn.Sequential(*padded, nn.ReLU(), grouped, transposed, *images).eval().to(device)
     fast = as_one_engine(device, model, x := torch.randn(2, 64, 49, device=device))
     assert relative_error(fast(x), model.double()(x.double())) < 2e-5
+
+
+def test_a_model_compiles_under_torchs_new_tf32_settings(request):
+    """With them, torch.export by itself raises."""
+    request.addfinalizer(lambda: setattr(torch.backends.cudnn, "allow_tf32", True))
+    torch.backends.cudnn.conv.fp32_precision = "ieee"
+    assert kilnrt.compile(nn.Conv1d(2, 2, 1).eval(), (torch.ones(1, 2, 3),), device="cpu").report.checks
+    assert (torch.backends.cudnn.conv.fp32_precision, torch.backends.cudnn.rnn.fp32_precision) == ("ieee", "tf32")
