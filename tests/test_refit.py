@@ -178,6 +178,14 @@ def test_weights_as_people_hold_them(tmp_path):
         assert_close(fast(x), other(x))
 
 
+def test_a_model_compiled_in_inference_mode(device):
+    model, x = mlp().to(device), torch.randn(3, 16, device=device)
+    with torch.inference_mode():
+        fast = kilnrt.compile(model, (x,), backends=["eager"])
+    fast.refit(other := changed(model))
+    assert_close(fast(x), other(x))
+
+
 def test_the_callers_tensors_stay_the_callers():
     model, x = mlp(), torch.randn(3, 16)
     fast, other = kilnrt.compile(model, (x,), device="cpu"), changed(model)

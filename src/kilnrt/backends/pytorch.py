@@ -29,7 +29,7 @@ class TorchStep:
 
     def __init__(self, module: fx.GraphModule, compiled: bool, device: torch.device, on_host: list[str]) -> None:
         self.module, self._device, self._on_host = module, device, on_host
-        self.compiled, self.weights = compiled, dict(module.named_parameters(recurse=False))
+        self.compiled = compiled
         self._call = torch.compile(module.forward) if compiled else module.forward
 
     def run(self, inputs: list[Any], sizes: Sizes) -> list[Any]:

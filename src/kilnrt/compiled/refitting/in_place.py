@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from kilnrt.backends.pytorch import TorchStep
 from kilnrt.backends.tensorrt.refitting import refit_engine
@@ -49,16 +49,18 @@ def obstacle(program: Program, values: Values, refittable: bool) -> str | None:
 def writes(program: Program, values: Values, on_host: Mapping[str, Tensor]) -> list[Write]:
     """Computes all that is to be written, and changes nothing yet. `on_host` has copies of the new weights."""
     found: list[Write] = []
-    parameters: dict[int, tuple[Tensor, str]] = {}
+    shared: dict[int, Write] = {}
     for step in _steps(program):
-        if isinstance(step, TorchStep):
-            parameters |= {id(tensor): (tensor, name) for name, tensor in step.weights.items() if name in values.new}
-        elif step.layout.packing is not None:
-            found += _packed_writes(step, values)
-    for parameter, name in parameters.values():
-        # On the host, a step reads the stored weight itself, which others may share.
-        found.append(_rebinding(parameter, on_host[name]) if parameter.is_cpu else _copying(parameter, values[name]))
-    return found
+        if not isinstance(step, TorchStep):
+            found += _packed_writes(step, values) if step.layout.packing else ()
+            continue
+        for name, weight in step.module.named_parameters(recurse=False):
+            if name in values.new and weight.is_cpu:  # It is the stored weight itself, which others may share.
+                bind = partial(setattr, step.module, name)
+                found.append(Write(partial(bind, nn.Parameter(on_host[name], False)), partial(bind, weight)))
+            elif name in values.new and id(weight) not in shared:
+                shared[id(weight)] = _copying(weight, values[name])
+    return [*found, *shared.values()]
 
 
 def _packed_writes(step: Any, values: Values) -> Iterator[Write]:
@@ -115,7 +117,3 @@ def _copying(memory: Tensor, new: Tensor) -> Write:
         memory.copy_(tensor)
 
     return Write(partial(write, new), partial(write, memory.clone()))
-
-
-def _rebinding(parameter: Tensor, new: Tensor) -> Write:
-    return Write(partial(setattr, parameter, "data", new), partial(setattr, parameter, "data", parameter.data))
