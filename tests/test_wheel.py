@@ -53,6 +53,17 @@ print(json.dumps([
 """
 
 
+WITHOUT_TORCH = """
+import importlib.util, sys, kilnrt
+assert importlib.util.find_spec("torch") is None and kilnrt.__file__.startswith(sys.prefix)
+for job in (lambda: kilnrt.compile, lambda: kilnrt.load("model.kiln", device="cpu")):
+    try:
+        job()
+    except kilnrt.KilnError as error:
+        print(error)
+"""
+
+
 def run(*command, cwd):
     own = {name: value for name, value in os.environ.items() if name != "PYTHONPATH" and not name.startswith("GIT_")}
     done = subprocess.run(
@@ -85,7 +96,7 @@ def test_every_extra_can_be_asked_for():
     assert project["optional-dependencies"].keys() == {*EXTRAS, "dev"}
 
 
-def test_installed_from_a_wheel(checkout, tmp_path):
+def test_installed_from_a_wheel_with_torch_and_without(checkout, tmp_path):
     sources = {str(path.relative_to(checkout / "src")) for path in (checkout / "src").rglob("*") if path.is_file()}
     run(sys.executable, "-m", "pip", "wheel", *OFFLINE, "--no-deps", checkout, cwd=tmp_path)
     shutil.rmtree(checkout)
@@ -94,7 +105,13 @@ def test_installed_from_a_wheel(checkout, tmp_path):
     python = environment(tmp_path)
     run(python, "-m", "pip", "install", *OFFLINE, "--no-compile", f"{wheel}[rtx,onnx,paddle,hf]", cwd=tmp_path)
     run(python, "-c", BY_ENTRY_POINT + INSTALLED + README_JOB, cwd=tmp_path)
+    assert "median" in run(python.with_name("kilnrt"), "bench", "model.kiln", "--seconds", "0", cwd=tmp_path)
+
+    python = environment(tmp_path / "server", "torch", "functorch", "triton", "sympy")
+    run(python, "-m", "pip", "install", *OFFLINE, "--no-compile", f"{wheel}[rtx]", cwd=tmp_path)
+    assert run(python, "-c", WITHOUT_TORCH, cwd=tmp_path).count("pip install 'kilnrt[torch]'") == 2
     assert "batch" in run(python.with_name("kilnrt"), "inspect", "model.kiln", cwd=tmp_path)
+    assert "kilnrt[torch]" in run(python.with_name("kilnrt"), "doctor", cwd=tmp_path)
 
 
 def test_installed_from_a_git_url_with_no_extra(checkout, tmp_path):
@@ -105,6 +122,6 @@ def test_installed_from_a_git_url_with_no_extra(checkout, tmp_path):
     run(python, "-m", "pip", "install", *OFFLINE, "--no-compile", f"git+{checkout.as_uri()}", cwd=tmp_path)
     shutil.rmtree(checkout)
     refusals = json.loads(run(python, "-c", INSTALLED + README_JOB + WITHOUT_EXTRAS, cwd=tmp_path).splitlines()[-1])
-    assert (tmp_path / "model.kiln").is_file() and {extra for extra, _ in refusals} == EXTRAS.keys()
+    assert (tmp_path / "model.kiln").is_file() and {extra for extra, _ in refusals} == EXTRAS.keys() - {"torch"}
     for extra, message in refusals:
         assert f"pip install 'kilnrt[{extra}]'" in message

@@ -103,10 +103,10 @@ def opened(path: str | os.PathLike[str]) -> Iterator[tuple[Manifest, Reader]]:
             raise FileError(f"{path} is not a .kiln file: it has no manifest. Make one with `kilnrt build`.")
         if any(member.compress_type != zipfile.ZIP_STORED for member in zipped.infolist()):
             raise ValueError("a member is compressed")  # It could expand without limit.
-        if sum(reader.sizes.values()) > os.fstat(file.fileno()).st_size:
-            raise ValueError("its members are larger than it is")
         for name, size in reader.sizes.items():
             limits.FILE_JSON.require(size * name.endswith(".json"), f"{name} in {path}", FileError)
+        if sum(reader.sizes.values()) > os.fstat(file.fileno()).st_size:
+            raise ValueError("its members are larger than it is")
         data = reader.json(MANIFEST)
         if data["format"] != FORMAT_VERSION:
             raise FileError(
