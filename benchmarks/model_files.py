@@ -38,7 +38,7 @@ def prepare(backends, name, batch, runner):
         inputs = [(torch.randint(1, 130, (batch, _PHONEMES)), length, no_noise) for _ in range(4)]
     else:
         path = pp_ocr(part := name.removeprefix("ocr-"), "onnx")
-        inputs = [(_text_image(batch, *_IMAGES[part], seed),) for seed in range(4)]
+        inputs = [(onnx_models.text_image(batch, *_IMAGES[part], seed),) for seed in range(4)]
     options = {"precision": "fp16" if "fp16" in runner else None}
     if chosen := ["eager"] if "eager" in runner else backends:
         options["backends"] = chosen
@@ -69,18 +69,6 @@ def _minilm_in_pytorch():
 
     model = transformers.AutoModel.from_pretrained("sentence-transformers/all-MiniLM-L6-v2")
     return Function(lambda model, ids, mask, types: model(ids, mask, types)[0], model=model.cuda())
-
-
-def _text_image(batch, channels, height, width, seed):
-    """On noise the detector finds nothing, and its error would mean nothing."""
-    import numpy as np
-    import torch
-    from PIL import Image, ImageDraw
-
-    image = Image.new("L", (width, height), 255)
-    for top in range(4, height - 40, 64):
-        ImageDraw.Draw(image).text((8, top), f"Line {top} of page {seed}", fill=0, font_size=32)
-    return (torch.from_numpy(np.array(image)) / 127.5 - 1).repeat(batch, channels, 1, 1)
 
 
 if __name__ == "__main__":

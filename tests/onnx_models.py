@@ -5,6 +5,7 @@ import onnx
 import onnxruntime
 import torch
 from huggingface_hub import hf_hub_download
+from PIL import Image, ImageDraw
 
 
 def parse(graph, opset=18, domains="", **weights):
@@ -34,3 +35,11 @@ def minilm():
 
 def piper():
     return hf_hub_download("rhasspy/piper-voices", "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx")
+
+
+def text_image(batch, channels, height, width, page=0):
+    """On noise a detector finds nothing, and its error would mean nothing."""
+    image = Image.new("L", (width, height), 255)
+    for top in range(4, max(height - 40, 5), 64):
+        ImageDraw.Draw(image).text((8, top), f"Line {top} of page {page}", fill=0, font_size=32)
+    return (torch.from_numpy(np.array(image)) / 127.5 - 1).repeat(batch, channels, 1, 1)

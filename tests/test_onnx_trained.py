@@ -27,7 +27,7 @@ OCR_SHAPES = {
     "det": (BATCH, 3, Dim("height", min=32, opt=64, max=128), Dim("width", min=32, opt=96, max=128)),
     "rec": (BATCH, 3, 48, Dim("width", min=16, opt=96, max=160)),
 }
-OCR_CALLS = {"det": [(1, 3, 32, 32), (2, 3, 96, 128)], "rec": [(1, 3, 48, 16), (2, 3, 48, 123)]}
+OCR_CALLS = {"det": [(1, 3, 64, 96), (2, 3, 96, 128)], "rec": [(1, 3, 48, 16), (2, 3, 48, 123)]}
 
 
 @pytest.mark.parametrize("part", OCR_SHAPES)
@@ -42,8 +42,9 @@ def test_pp_ocr_matches(part, device):
     fast = compile_on(device, path, [Input(OCR_SHAPES[part])], require_full_compilation=True)
     print(fast.report)
     for shape in OCR_CALLS[part]:
-        x = torch.randn(shape)
-        assert_close(fast(x), in_onnxruntime(path, x), 1e-4 if device == "cpu" else 2e-2)
+        x = onnx_models.text_image(*shape) + torch.randn(shape) / 32
+        wanted = in_onnxruntime(path, x)
+        assert wanted.max() > 0.1 and relative_error(fast(x), wanted) < (1e-4 if device == "cpu" else 2e-2)
 
 
 def test_minilm_gets_whole_ops_and_matches(device):

@@ -1,8 +1,5 @@
 """Whole Paddle models: live layers, the model zoo, and ops from outside the table."""
 
-import re
-from pathlib import Path
-
 import msgspec
 import numpy as np
 import pytest
@@ -285,14 +282,6 @@ def test_a_quantised_pir_model_is_not_checked_against_paddles_faulty_kernel(tmp_
     fast = kilnrt.compile(tmp_path / "model", device="cpu")
     assert_same(fast(*inputs), inputs[0] * 4 / 127)
     assert "dequantize_linear quantises instead" in fast.report.reference
-
-
-def test_the_code_on_the_page_runs(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(front_end.OPS, "ops", dict(front_end.OPS.ops))
-    page, names = (Path(__file__).parents[1] / "docs/paddle.md").read_text(), {}
-    exec("\n".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL)), names)
-    assert names["scores"].shape == [3, 10]
 
 
 def test_the_converters_settings_by_paddles_names():

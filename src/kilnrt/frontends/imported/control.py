@@ -10,11 +10,11 @@ import torch
 
 from kilnrt import torch_private
 from kilnrt.frontends.imported.evaluator import Body
+from kilnrt.frontends.imported.slicing import ENDLESS
 from kilnrt.frontends.imported.values import Known, NeedsHost, as_tensor, in_traced_body, known
 from kilnrt.ir.graph import SYMBOLIC
 
 _MAX_UNROLLED_NODES = 4096
-_ENDLESS = 2**31 - 1
 
 
 def branch(condition: Any, then: Body, otherwise: Body) -> tuple[Any, ...]:
@@ -64,7 +64,7 @@ def repeat(
     flag, values, count = condition, list(carried), 0
     scanned: list[Sequence[Any]] = []
     # A loop that only its condition ends is written with the largest count there is.
-    unrolls = trips is None or (isinstance(limit, int) and (limit >= _ENDLESS or fits_unrolled(body, limit)))
+    unrolls = trips is None or (isinstance(limit, int) and (limit >= ENDLESS or fits_unrolled(body, limit)))
     while unrolls and fits_unrolled(body, count):
         goes_on = False if limit is not None and count >= limit else _decided(flag, body)
         if goes_on is None:

@@ -13,7 +13,7 @@ from torch import Tensor
 from kilnrt.frontends.imported.table import Unsupported
 from kilnrt.torch_private import is_certain
 
-_ENDLESS = 2**31 - 1  # Files write "to the end" as the largest 32-bit or 64-bit integer.
+ENDLESS = 2**31 - 1  # Files write "to the end" or "no limit" as the largest 32-bit or 64-bit integer.
 _REDUCTIONS = {"add": "sum", "mul": "prod", "max": "amax", "min": "amin", "mean": "mean"}
 
 
@@ -26,7 +26,7 @@ def strided_slice(
             start = torch.sym_min(-1 - start, x.shape[axis] - 1) if is_certain(start < -1) else -1 - start
             x, end, step = x.flip(axis), -1 - end, -step
         start, end = (_bounded(position) for position in (start, end))
-        reaches_end = is_certain(end == _ENDLESS) or is_certain(end - x.shape[axis] == 0)
+        reaches_end = is_certain(end == ENDLESS) or is_certain(end - x.shape[axis] == 0)
         if not (is_certain(start == 0) and reaches_end and step == 1):
             x = torch.ops.aten.slice.Tensor(x, axis, start, None if reaches_end else end, step)
     return x
@@ -78,4 +78,4 @@ def _wrapped(indices: Tensor, size: Any) -> Tensor:
 
 
 def _bounded(position: Any) -> Any:
-    return max(min(position, _ENDLESS), -_ENDLESS) if isinstance(position, int) else position
+    return max(min(position, ENDLESS), -ENDLESS) if isinstance(position, int) else position
