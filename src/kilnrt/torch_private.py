@@ -174,7 +174,6 @@ def trace(function: Callable[..., Any], values: Sequence[Any], mode: Any, table:
 # Each is asked on every call, and costs a fraction of its public wrapper. CPU builds of torch lack them.
 current_stream: Any = getattr(torch._C, "_cuda_getCurrentRawStream", None)
 current_gpu: Any = getattr(torch._C, "_cuda_getDevice", None)
-is_capturing: Any = getattr(torch._C, "_cuda_isCurrentStreamCapturing", None)
 
 
 def spin(cycles: int) -> None:
@@ -185,10 +184,6 @@ def spin(cycles: int) -> None:
 def current_annotations() -> dict[str, Any]:
     """Those of the `annotated` block that is open."""
     return torch.fx.traceback.get_current_meta().get("custom", {})
-
-
-def copy_all(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
-    torch._foreach_copy_(targets, sources)
 
 
 @contextmanager

@@ -52,7 +52,7 @@ def _with_gaps(net: Network, weight: Value, dilation: list[int]) -> Value:
 def _side_by_side(net: Network, image: Value, weight: Value) -> tuple[Value, Value]:
     """The three products of `Network.in_parts` as the channels of one layer, which builds sooner."""
     (x_high, x_low), (high, low) = (net.split(item, False) for item in (image, weight))
-    filters = torch.cat([low.constant, high.constant, high.constant], 1)  # type: ignore[list-item]
+    filters = torch.cat([low.constant, high.constant, high.constant], 1)
     return net.concatenate([x_high, x_low, x_high], 1), net.constant(filters)
 
 
