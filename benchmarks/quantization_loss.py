@@ -4,7 +4,6 @@ import random
 import re
 from pydoc_data.topics import topics
 
-import torch
 from transformers import AutoModel, AutoTokenizer
 
 import kilnrt
@@ -30,7 +29,7 @@ def batches(count=12, size=8):
 if __name__ == "__main__":
     model, data = AutoModel.from_pretrained(NAME).eval(), batches()
     for precision, settings, kept in ROWS:
-        options = {"calibration": kilnrt.Calibration(**settings), "fp32_ops": kept, "tolerance": torch.inf}
+        options = {"calibration": kilnrt.Calibration(**settings), "fp32_ops": kept, "tolerance": 1}
         fast = kilnrt.compile(
             model, data=data, precision=precision, device="cpu", time_budget=0, cache=False, **options
         )

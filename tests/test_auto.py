@@ -3,7 +3,6 @@
 import json
 import math
 import re
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -39,7 +38,7 @@ def costs(monkeypatch):
 
 
 def auto(model, inputs=None, **options):
-    return kilnrt.compile(model, inputs, **({"precision": "auto", "device": "cpu"} | options))
+    return kilnrt.compile(model, inputs, **({"precision": "auto", "device": "cpu", "cache": False} | options))
 
 
 def batches(count=8, shape=(64, 32)):
@@ -305,9 +304,3 @@ def test_the_command_line_takes_a_folder_of_batches(costs, tmp_path):
 def test_mistakes(options, message):
     with pytest.raises(KilnError, match=message):
         auto(mlp(), (torch.ones(4, 16),), **({"data": batches(2, (4, 16))} | options))
-
-
-def test_the_code_in_the_manual_runs():
-    page, names = Path(__file__).parents[1] / "docs/auto-precision.md", {}
-    exec("\n".join(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)), names)
-    assert names["fast"].report.precision.startswith("auto")

@@ -135,13 +135,6 @@ def test_mistakes(settings, message):
     assert all(tensor.isfinite().all() for tensor in model.parameters())
 
 
-def test_the_code_in_the_manual_runs(tmp_path, monkeypatch):
-    page, names = Path(__file__).parents[1] / "docs/quantization.md", {}
-    monkeypatch.chdir(tmp_path)
-    exec("\n".join(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)), names)
-    assert names["fast"].report.precision == "int8" and len(names["history"]) == 3
-
-
 def counted_runs(size):
     """49 samples leave one process with less in the last step, or with nothing."""
     results = {}

@@ -24,6 +24,7 @@ from kilnrt.core import training
 from kilnrt.core.calibration import Calibration
 from kilnrt.core.events import Events
 from kilnrt.core.options import Options
+from kilnrt.ir.nodes import value
 from kilnrt.ir.quantization import QUANTIZE
 from kilnrt.quant.ranges import find_ranges
 
@@ -39,7 +40,7 @@ def quantized_ops(fast):
 
 
 def on_cpu(model, inputs=None, **options):
-    return kilnrt.compile(model, inputs, device="cpu", **({"precision": "int8"} | options))
+    return kilnrt.compile(model, inputs, device="cpu", **({"precision": "int8", "cache": False} | options))
 
 
 @pytest.mark.parametrize(("format", "kind"), [("int8", "INT8"), ("fp8", "FLOAT8E4M3FN")])
@@ -122,6 +123,13 @@ def test_centring_takes_a_channels_offset_out_of_the_rounding(format, bias):
         on_cpu(layer, data=data, precision=format, calibration=Calibration(centring=c)) for c in (False, True)
     )
     assert relative_error(centred(data[1]), layer(data[1])) < relative_error(plain(data[1]), layer(data[1])) / 2
+
+
+def test_a_mean_that_comes_from_outliers_is_not_taken_out():
+    values = torch.zeros(200, 2) + torch.tensor([3.0, 0.0])
+    values[0, 1] = 500
+    found = find_ranges(lambda _, observe: observe("x", values), {"x": torch.ones(2)}, Calibration(), "int8", 127)
+    assert found["x"].centre.tolist() == [3, 0]
 
 
 def test_a_generator_is_read_once_and_no_batch_is_kept():
@@ -299,10 +307,23 @@ def test_an_engine_has_quantize_and_dequantize_layers(format, dtype, tmp_path):
     assert layers["matrix_multiply"] == 2  # Not split in three, as FP32 products are.
 
 
-def test_the_fused_back_end_refuses_the_op():
-    model = qat.prepare(mlp(), batches())
-    graph = compiling.prepare(model, (torch.ones(4, 16),), None, "cpu", Options(), Events()).graph
-    assert {FusedBackend().refusal(graph, node) for node in graph.calls(QUANTIZE)} == {"no template covers it"}
+def test_in_fp16_no_cast_comes_between_the_op_and_its_product():
+    model, options = qat.prepare(mlp(), batches()), Options(precision="fp16")
+    graph = compiling.prepare(model, (torch.ones(4, 16),), None, "cpu", options, Events()).graph
+    operands = [operand for layer in graph.calls(torch.ops.aten.linear.default) for operand in layer.args[:2]]
+    assert len(operands) == 4 and set(operands) == set(graph.calls(QUANTIZE))
+    assert {(value(node).dtype, value(node.args[1]).dtype) for node in operands} == {(torch.half, torch.float)}
+    assert not any(FusedBackend().refusal(graph, node) for node in operands)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("format", FORMATS)
+def test_on_a_gpu_the_rest_of_an_fp32_model_goes_to_fp16(format):
+    model, data = mlp(32), batches(width=32)
+    fast = kilnrt.compile(model, data=data, precision=format, device="cuda", backends="fused", time_budget=0)
+    found = fast(data[1])
+    assert found.dtype == torch.float32 and torch.equal(found, found.half().float()) and not fast.report.repairs
+    assert 1e-3 < relative_error(found, model(data[1])) < 0.1
 
 
 @pytest.mark.gpu

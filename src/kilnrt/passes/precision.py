@@ -43,6 +43,7 @@ _FOLLOWING = _ARITHMETIC | _packets(
 )
 _SCALING = _packets("mul div")
 _PASSING_ON = _SCALING | _packets("add sub rsub abs neg reshape permute")
+_BF16_SINCE = (8, 0)
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32)
 
 
@@ -52,6 +53,11 @@ def set_precision(
     """`types` gives single nodes another type, by their names."""
     if precision is not None or fp32_ops.names:
         _Caster(graph, precision, fp32_ops, types or {}).run()
+
+
+def has_bf16(capability: tuple[int, int] | None) -> bool:
+    """A CPU has no capability, and PyTorch computes in any type there."""
+    return capability is None or capability >= _BF16_SINCE
 
 
 def takes_lower_type(node: Node) -> bool:

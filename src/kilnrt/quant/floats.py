@@ -13,7 +13,7 @@ from kilnrt.ir.graph import Graph
 from kilnrt.ir.nodes import is_computed
 from kilnrt.ir.tensors import placed
 from kilnrt.passes.constants import fold_constants
-from kilnrt.passes.precision import float_operands, set_precision, takes_lower_type
+from kilnrt.passes.precision import float_operands, has_bf16, set_precision, takes_lower_type
 from kilnrt.passes.selection import Selector
 from kilnrt.planner.checks import same_draws
 from kilnrt.quant.batches import Batch
@@ -21,7 +21,6 @@ from kilnrt.quant.simulation import Run, Simulation
 
 # Other data gives larger values than the calibration's.
 _LARGEST = torch.finfo(torch.float16).max / 4
-_BF16_SINCE = (8, 0)
 
 
 def overflowing(graph: Graph, batches: Iterable[Batch], target: Target) -> dict[str, float]:
@@ -49,9 +48,9 @@ def overflowing(graph: Graph, batches: Iterable[Batch], target: Target) -> dict[
 
 def wider_types(graph: Graph, names: Mapping[str, Any], target: Target) -> dict[str, torch.dtype]:
     """BF16 has the range of FP32 and the speed of FP16, but too few digits for anything but a product."""
-    has_bf16 = (target.device.record().compute_capability or _BF16_SINCE) >= _BF16_SINCE
+    wide = torch.bfloat16 if has_bf16(target.device.record().compute_capability) else torch.float32
     nodes = (node for node in graph.calls() if node.name in names)
-    return {node.name: torch.bfloat16 if has_bf16 and takes_lower_type(node) else torch.float32 for node in nodes}
+    return {node.name: wide if takes_lower_type(node) else torch.float32 for node in nodes}
 
 
 def lower(graph: Graph, keep: Selector, types: Mapping[str, torch.dtype]) -> Graph:

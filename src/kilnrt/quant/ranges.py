@@ -19,6 +19,8 @@ _OUTLIER = 4
 _WEIGHT_OUTLIER = 8
 # Fewer rows say too little of a channel's mean.
 _ROWS_TO_CENTRE = 32
+# A mean with less of a channel's energy may come from a few outliers, and would spoil its many zeros.
+_LEAST_ENERGY = 0.2
 # A channel that hardly moved in the calibration may move later, so it keeps this share of its range.
 _LEAST_RANGE = 1 / 4
 # FP8 spans five decades, so room for larger values costs nothing.
@@ -46,16 +48,22 @@ class _Channels:
 
     low: Tensor
     high: Tensor
-    total: Tensor
+    sums: Tensor
+    squares: Tensor
     rows: int
 
     @classmethod
     def of(cls, x: Tensor) -> _Channels:
-        return cls(x.amin(0).float(), x.amax(0).float(), x.sum(0, dtype=torch.float32), len(x))
+        x = x.float()
+        return cls(x.amin(0), x.amax(0), x.sum(0), x.square().sum(0), len(x))
 
     def __add__(self, more: _Channels) -> _Channels:
         low, high = self.low.minimum(more.low), self.high.maximum(more.high)
-        return _Channels(low, high, self.total + more.total, self.rows + more.rows)
+        return _Channels(low, high, self.sums + more.sums, self.squares + more.squares, self.rows + more.rows)
+
+    def centre(self) -> Tensor | None:
+        mean = self.sums / self.rows
+        return mean.where(mean * self.sums > self.squares * _LEAST_ENERGY, 0) if self.rows >= _ROWS_TO_CENTRE else None
 
     def peaks(self, centre: Tensor | None) -> Tensor:
         plain = self.high.maximum(-self.low)
@@ -86,8 +94,7 @@ def find_ranges(
     sweep("find ranges", find_peak)
     ranges = {}
     for name, channels in seen.items():
-        centres = settings.centring and name in columns and channels.rows >= _ROWS_TO_CENTRE
-        centre = channels.total / channels.rows if centres else None
+        centre = channels.centre() if settings.centring and name in columns else None
         if not (peak := channels.peaks(centre)).isfinite().all():
             raise InputError(f"The input of the layer {name} is infinite or NaN on the calibration data.")
         # FP8's steps grow with the value, so an outlier costs the other channels nothing.
