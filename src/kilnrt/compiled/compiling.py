@@ -30,6 +30,7 @@ from kilnrt.frontends.imported.graph import Model
 from kilnrt.ir.graph import Graph
 from kilnrt.ir.nodes import dtype_name
 from kilnrt.passes import optimize
+from kilnrt.passes.precision import has_bf16
 from kilnrt.passes.selection import Selector
 from kilnrt.planner.checks import Checks
 from kilnrt.planner.parsed import opaque_graph
@@ -38,8 +39,6 @@ from kilnrt.planner.reference import Reference
 from kilnrt.quant.quantizer import Quantizer
 from kilnrt.reports.report import Report
 from kilnrt.runtime.tensorrt_library import find_library
-
-_BF16_SINCE = (8, 0)
 
 
 @dataclass
@@ -80,7 +79,7 @@ def usable_device(given: Any, options: Options) -> Device:
 
 def resolve_precision(asked: str | None, capability: tuple[int, int] | None) -> tuple[str | None, list[str]]:
     """The precision to use on a GPU, and a note if it is not the one that was asked for."""
-    if asked == "bf16" and capability is not None and capability < _BF16_SINCE:
+    if asked == "bf16" and not has_bf16(capability):
         return "fp32", ["This GPU has no BF16, so the model runs in FP32, which has the same range."]
     return asked, []
 
