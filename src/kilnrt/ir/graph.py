@@ -17,11 +17,8 @@ from kilnrt.core.signature import Signature
 from kilnrt.ir import inference
 from kilnrt.ir.nodes import (
     SYMBOLIC,
-    ancestors,
-    apply,
     aten,
     fill_arguments,
-    is_aten,
     is_random,
     is_weight,
     substitute,
@@ -102,27 +99,6 @@ class Graph:
         if isinstance(value(node), SYMBOLIC):
             return self.expr(node) is None
         return any(None in map(self.expr, tensor.shape) for tensor in tensors(node))
-
-    def constant_value(self, node: Node) -> torch.Tensor | None:
-        """The value of a node that neither the inputs nor any state dict can change."""
-        is_constant = True
-
-        def ends_search(step: Node) -> bool:
-            nonlocal is_constant
-            if is_weight(step):
-                is_constant = is_constant and not self.weights.sources(str(step.target))
-            else:
-                is_constant = is_constant and is_aten(step) and not is_random(step)
-            return not is_constant
-
-        steps = ancestors([node], stop=ends_search)
-        if not is_constant:
-            return None
-        results: dict[Node, Any] = {}
-        for step in steps:
-            known = is_weight(step)
-            results[step] = self.weights.evaluate(str(step.target)) if known else apply(step, results.__getitem__)
-        return results[node]
 
     @contextmanager
     def before(self, node: Node, *also_replaced: Node) -> Iterator[None]:

@@ -10,13 +10,14 @@ from torch import fx
 from torch.fx import Node
 
 from kilnrt import torch_private
-from kilnrt.ir.nodes import SYMBOLIC, apply, is_aten, is_tensor, value
+from kilnrt.ir.nodes import SYMBOLIC, apply, is_tensor, value
 
 
 def call_type(node: Node) -> Hashable | None:
     """Equal for calls that differ only in their data. `None` if torch knows more of an operand than its type."""
     operands = {source: (index, _type(value(source))) for index, source in enumerate(node.all_input_nodes)}
-    if not is_aten(node) or any(found is None for _, found in operands.values()):
+    is_torchs = getattr(node.target, "namespace", "") in ("aten", "prims")
+    if not is_torchs or any(found is None for _, found in operands.values()):
         return None
     # By repr, which tells 1 from 1.0 and 0.0 from -0.0.
     return node.target, fx.node.map_aggregate((node.args, node.kwargs), lambda item: operands.get(item) or repr(item))

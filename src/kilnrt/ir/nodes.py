@@ -55,13 +55,6 @@ def is_random(node: Node) -> bool:
     return isinstance(node.target, OpOverload) and _draws(node.target) and bool(arguments(node).get("train", True))
 
 
-def allows_tf32(nodes: Sequence[Node]) -> bool:
-    """torch has one setting for convolutions and one for products. The more frequent kind decides."""
-    convolutions = sum(is_op(node, aten.convolution.default) for node in nodes)
-    products = sum(is_op(node, aten.linear.default, aten.matmul.default, aten.bmm.default) for node in nodes)
-    return tf32_is_on(convolutions > products)
-
-
 def tf32_is_on(for_convolutions: bool) -> bool:
     settings: Any = torch.backends.cudnn.conv if for_convolutions else torch.backends.cuda.matmul  # type: ignore[attr-defined]
     return settings.fp32_precision == "tf32"
@@ -140,6 +133,16 @@ def descendants(nodes: Iterable[Node], is_root: Callable[[Node], Any]) -> set[No
         if not found.isdisjoint(node.all_input_nodes) or is_root(node):
             found.add(node)
     return found
+
+
+def readers(node: Node, through: Sequence[Any]) -> list[Node]:
+    """The users of a node, and of all that the ops in `through` make of it."""
+    found, pending = dict.fromkeys(node.users), list(node.users)
+    for user in pending:
+        if user.target in through:
+            pending += (later for later in user.users if later not in found)
+            found.update(user.users)
+    return list(found)
 
 
 def substituted(node: Node, lookup: Callable[[Node], Any]) -> tuple[Any, Any]:

@@ -71,7 +71,8 @@ def _assigned(graph: Graph, target: Node, source: Node, spans: list[tuple[int, i
 
 def _ramp(graph: Graph, node: Node) -> _Ramp | None:
     if is_weight(node):
-        return _ramp_of_values(graph.constant_value(node))
+        name = str(node.target)
+        return None if graph.weights.sources(name) else _ramp_of_values(graph.weights.evaluate(name))
     args: Any = node.args
     if is_op(node, aten.arange.default):
         return _Ramp(0, 1, 0 if _long_axes(value(node).shape) else None)
@@ -106,8 +107,8 @@ def _column(graph: Graph, table: Any, axis: Any, index: int) -> _Ramp | None:
     return _ramp(graph, parts[index]) if all(is_multiple(value(part).shape[-1], 1) for part in parts) else None
 
 
-def _ramp_of_values(values: torch.Tensor | None) -> _Ramp | None:
-    if values is None or not values.numel():
+def _ramp_of_values(values: torch.Tensor) -> _Ramp | None:
+    if not values.numel():
         return None
     start = int(values.reshape(-1)[0])
     if (values == start).all():

@@ -7,13 +7,16 @@ import torch
 
 from kilnrt.ir.graph import Graph
 from kilnrt.ir.nodes import aten, is_op
+from kilnrt.passes.constants import constant_value, varying_nodes
 
 
 def simplify_attention(graph: Graph) -> None:
+    attentions = graph.calls(aten.scaled_dot_product_attention.default)
+    varying = varying_nodes(graph) if attentions else set()
+
     @cache
     def kind(mask: Any, queries: Any, keys: Any) -> str | None:
-        known = graph.constant_value(mask)
-        if known is None or known.ndim < 2:
+        if mask in varying or (known := constant_value(graph, mask)).ndim < 2:
             return None
         if known.is_floating_point():
             if not ((known == 0) | (known <= torch.finfo(known.dtype).min)).all():
@@ -24,7 +27,7 @@ def simplify_attention(graph: Graph) -> None:
         triangular = known.shape[-2:] == (queries, keys) and known.equal(torch.ones_like(known).tril())
         return "causal" if triangular else None
 
-    for node in graph.calls(aten.scaled_dot_product_attention.default):
+    for node in attentions:
         query, key, _, mask = node.args[:4]
         while is_op(mask, aten.expand.default):
             mask = mask.args[0]  # type: ignore[union-attr]

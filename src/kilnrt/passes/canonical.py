@@ -32,6 +32,7 @@ from kilnrt.torch_private import is_contiguous
 Rule = Callable[..., Any]
 _RULES: dict[Any, Rule] = {}
 _READS_STRIDES = (aten.as_strided.default, aten.as_strided_copy.default, aten.view_as_complex.default, aten.view.dtype)
+_REARRANGING = (aten.permute.default, aten.reshape.default, aten.slice.Tensor, aten.flip.default)
 _NO_EFFECT = (aten._assert_tensor_metadata.default, aten.sym_constrain_range_for_size.default)
 
 
@@ -95,10 +96,14 @@ def _convert(graph: Graph, node: Node, x: Node, *_: Any) -> Node:
 
 def _cast_early(graph: Graph, x: Any, dtype: torch.dtype) -> Node:
     """TensorRT can only cast bytes, so an image is widened before it is rearranged."""
-    moves = is_op(x, aten.permute.default, aten.reshape.default, aten.slice.Tensor, aten.flip.default)
-    if not moves or value(x).dtype != torch.uint8 or dtype == torch.uint8 or graph.depends_on_data(x):
-        return graph.cast(x, dtype)
-    return graph.call(x.target, _cast_early(graph, x.args[0], dtype), *x.args[1:])
+    widens, moves = value(x).dtype == torch.uint8 != dtype, []
+    while widens and is_op(x, *_REARRANGING) and not graph.depends_on_data(x):
+        moves.append(x)
+        x = x.args[0]
+    x = graph.cast(x, dtype)
+    for move in reversed(moves):
+        x = graph.call(move.target, x, *move.args[1:])
+    return x
 
 
 @rule(aten.view.default, aten._unsafe_view.default, aten.reshape.default, aten.view_as.default,
@@ -185,9 +190,11 @@ def _split(graph: Graph, node: Node, x: Node, *_: Any) -> None:
     starts: list[Any] = [0]
     for part in value(node):
         starts.append(starts[-1] + (1 if unbinds else part.shape[axis]))
+    part = None  # The slices of an unbind are all alike.
     for user in list(node.users):
         index: Any = user.args[1]
-        part = graph.call(aten.slice.Tensor, x, axis, graph.size(starts[index]), graph.size(starts[index + 1]), 1)
+        start, end = map(graph.size, starts[index : index + 2])
+        part = graph.call(aten.slice.Tensor, x, axis, start, end, 1, like=part if unbinds else user)
         graph.redirect(user, graph.reshape(part, value(user).shape, like=user) if unbinds else part)
 
 

@@ -4,10 +4,11 @@ import math
 from collections.abc import Container
 from typing import Any
 
+import torch
 from torch.fx import Node
 
 from kilnrt.ir.graph import Graph
-from kilnrt.ir.nodes import is_aten, is_random, is_tensor, is_weight, value
+from kilnrt.ir.nodes import ancestors, apply, descendants, is_aten, is_random, is_tensor, is_weight, value
 
 # Reading a large expanded constant from memory costs more than expanding it again.
 _MAX_GROWN_ELEMENTS = 1 << 20
@@ -23,6 +24,26 @@ def fold_constants(graph: Graph, also: Container[Any] = ()) -> None:
                 weight = graph.fx.get_attr(name)
             weight.meta["val"] = value(node)
             graph.replace(node, weight)
+
+
+def varying_nodes(graph: Graph) -> set[Node]:
+    """Those whose value the inputs or a state dict can change."""
+
+    def varies(node: Node) -> bool:
+        return (
+            bool(graph.weights.sources(str(node.target))) if is_weight(node) else not is_aten(node) or is_random(node)
+        )
+
+    return descendants(graph.fx.nodes, varies)
+
+
+def constant_value(graph: Graph, node: Node) -> torch.Tensor:
+    """Of a node that does not vary."""
+    results: dict[Node, Any] = {}
+    for step in ancestors([node]):
+        known = is_weight(step)
+        results[step] = graph.weights.evaluate(str(step.target)) if known else apply(step, results.__getitem__)
+    return results[node]
 
 
 def _is_foldable(graph: Graph, node: Node) -> bool:

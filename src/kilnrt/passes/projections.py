@@ -37,7 +37,7 @@ def _merge(graph: Graph, group: list[Any]) -> None:
     for node in group:
         end = start + value(node).shape[-1]
         with graph.before(node):
-            graph.replace(node, graph.call(aten.slice.Tensor, merged, -1, start, end, 1))
+            graph.replace(node, graph.call(aten.slice.Tensor, merged, -1, start, end, 1, like=node))
         start = end
 
 
