@@ -61,6 +61,10 @@ class Graph:
         self.dims = {dim.name: node for dim, node in zip(self.signature.dims, placeholders[count:], strict=True)}
 
     @property
+    def _last_placeholder(self) -> Node:
+        return self.fx.find_nodes(op="placeholder")[-1]
+
+    @property
     def outputs(self) -> list[Any]:
         return list(self.fx.output_node().args[0])  # type: ignore[arg-type]
 
@@ -68,7 +72,7 @@ class Graph:
         """A graph for one plan to rewrite. The weights are shared, and recipes only ever grow."""
         copied = fx.Graph()
         copied.output(copied.graph_copy(self.fx, {}))
-        return Graph(copied, self.signature, self.weights, self.device, self.mode, self.symbols)
+        return type(self)(copied, self.signature, self.weights, self.device, self.mode, self.symbols)
 
     def calls(self, *ops: Any) -> list[Node]:
         """The nodes that call any of `ops`, or all calls, in order."""
@@ -129,7 +133,7 @@ class Graph:
             return sizes.evaluate(expr, {})
         if expr not in self._sizes:
             dims = {name: self.dims[name] for name in sorted(sizes.dims_in(expr))}
-            with self.fx.inserting_after(list(self.dims.values())[-1]):
+            with self.fx.inserting_after(max(*dims.values(), self._last_placeholder)):
                 self._sizes[expr] = self.fx.call_function(sizes.evaluate, (expr, dims))
             self._sizes[expr].meta["val"] = value(number)
         return self._sizes[expr]

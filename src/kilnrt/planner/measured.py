@@ -15,7 +15,6 @@ from dataclasses import replace
 from typing import Any
 
 import torch
-from torch import fx
 from torch.fx import Node
 
 from kilnrt import torch_private
@@ -49,20 +48,6 @@ class MeasuredGraph(Graph):
         count = len(placeholders) - len(own)
         self.inputs = placeholders[:count]
         self.dims = dict(zip(own, placeholders[count:], strict=True)) | self.measured
-
-    def copy(self) -> MeasuredGraph:
-        copied = fx.Graph()
-        copied.output(copied.graph_copy(self.fx, {}))
-        return MeasuredGraph(copied, self.signature, self.weights, self.device, self.mode, self.symbols)
-
-    def size(self, number: Any) -> Any:
-        expr = self.expr(number)
-        if sizes.dims_in(expr) and expr not in self._sizes:
-            dims = {name: self.dims[name] for name in sorted(sizes.dims_in(expr))}
-            with self.fx.inserting_after(max(*dims.values(), *self.fx.find_nodes(op="placeholder"))):
-                self._sizes[expr] = self.fx.call_function(sizes.evaluate, (expr, dims))
-            self._sizes[expr].meta["val"] = value(number)
-        return super().size(number)
 
     def prune(self) -> None:
         """A shape needs its measurement, though no edge shows that."""
