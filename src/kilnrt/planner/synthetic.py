@@ -13,7 +13,7 @@ from kilnrt.core.signature import Signature, Sizes
 from kilnrt.core.sizes import Expr
 from kilnrt.core.synthetic import Fill, draw
 from kilnrt.ir.graph import Graph
-from kilnrt.ir.nodes import aten, is_op, value
+from kilnrt.ir.nodes import aten, is_op, readers, value
 
 _MOVES = (aten.reshape.default, aten.permute.default, aten.slice.Tensor, aten.expand.default, aten._to_copy.default)
 _COMPARISONS = (aten.lt.Tensor, aten.le.Tensor, aten.gt.Tensor, aten.ge.Tensor)
@@ -70,24 +70,19 @@ def _power_of_two(number: float) -> float:
 
 def _table_rows(node: Node) -> int | None:
     """The size of the smallest embedding table that an input indexes."""
-    rows = []
-    for user in node.users:
-        if is_op(user, aten.embedding.default):
-            rows.append(value(user.args[0]).shape[0])
-        elif is_op(user, *_MOVES, aten.where.self):  # Imported models wrap negative indices with a `where`.
-            rows.append(_table_rows(user))
+    # Imported models wrap negative indices with a `where`.
+    users = readers(node, through=(*_MOVES, aten.where.self))
+    rows = [value(user.args[0]).shape[0] for user in users if is_op(user, aten.embedding.default)]
     return min((count for count in rows if isinstance(count, int)), default=None)
 
 
 def _masked_size(graph: Graph, node: Node) -> Expr | None:
     """The `n` of a mask `arange(n) < lengths` that an input gives the lengths for."""
-    for user in node.users:
+    for user in readers(node, through=_MOVES):
         if is_op(user, *_COMPARISONS):
             for other in user.all_input_nodes:
                 while is_op(other, *_MOVES):
                     other = other.all_input_nodes[0]
                 if is_op(other, aten.arange.default):
                     return graph.shape(other)[0]
-        elif is_op(user, *_MOVES) and (size := _masked_size(graph, user)) is not None:
-            return size
     return None
