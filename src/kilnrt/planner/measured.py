@@ -10,6 +10,7 @@ import contextlib
 import copy
 import math
 import operator
+from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -115,7 +116,9 @@ def measure(source: Graph, checks: Checks, target: Target) -> Graph:
     signature = replace(source.signature, dims=tuple(dims))
     graph = MeasuredGraph(plain.fx, signature, source.weights, source.device, source.mode, symbols)
     _use_dims(graph)
-    widened = (_widened(graph, dim) if dim.name in graph.measured else dim for dim in signature.dims)
+    shapes = _by_dim({("*", *map(graph.expr, t.shape)) for node in graph.calls() for t in tensors(node)})
+    claims = _by_dim({("and", graph.expr(node.args[0])) for node in graph.calls(aten._assert_scalar.default)})
+    widened = (_widened(graph, d, shapes[d.name], claims[d.name]) if d.name in graph.measured else d for d in dims)
     graph.signature = replace(signature, dims=tuple(widened))
     return graph
 
@@ -195,12 +198,18 @@ def _use_dims(graph: MeasuredGraph) -> None:
     graph.prune()
 
 
-def _widened(graph: MeasuredGraph, dim: Dim) -> Dim:
+def _by_dim(exprs: Iterable[sizes.Expr]) -> dict[str, list[sizes.Expr]]:
+    """For each dim, the operands of the expressions that hold it."""
+    found = defaultdict(list)
+    for expr in exprs:
+        for name in sizes.dims_in(expr) if None not in expr else ():
+            found[name].append(expr[1:])
+    return found
+
+
+def _widened(graph: MeasuredGraph, dim: Dim, shapes: list[sizes.Expr], claims: list[sizes.Expr]) -> Dim:
     """The range that the checks saw, with as much room on each side as the model's shapes allow."""
-    shapes = {tuple(map(graph.expr, t.shape)) for node in graph.calls() for t in tensors(node)}
-    shapes = {shape for shape in shapes if None not in shape and dim.name in sizes.dims_in(("*", *shape))}
-    claims = [graph.expr(node.args[0]) for node in graph.calls(aten._assert_scalar.default)]
-    claims = [claim for claim in claims if sizes.dims_in(claim) == {dim.name}]
+    claims = [claim for (claim,) in claims if sizes.dims_in(claim) == {dim.name}]
 
     def first_valid(candidates: Sequence[int], otherwise: int) -> int:
         largest = graph.signature.named(graph.signature.corner("max"))
