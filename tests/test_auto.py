@@ -233,6 +233,12 @@ def test_layers_that_overflow_fp16_go_to_bf16_or_fp32(costs, source):
         assert precisions(auto(model, data=data, tolerance=1e-3)) == ["fp16", "fp32", "fp32", "fp16"]
 
 
+def test_overflow_in_one_held_out_batch_is_found(costs):
+    data = batches()
+    data[1] *= 1e6
+    assert precisions(auto(stack(2), data=data)) == ["bf16"] * 2
+
+
 def test_an_input_or_a_sum_beyond_fp16_stays_finite(costs):
     model = Function(
         lambda a, b, x, y: b(((h := a(x)) + h.abs() * 3e4 + h * 3e4) / 1e5 + y / 1e6), a=stack(1), b=stack(1)
@@ -258,7 +264,9 @@ def test_an_fp16_transformer_keeps_its_merged_projections_in_one_product(costs):
 def test_a_model_that_brings_its_scales_needs_no_data(costs):
     data = batches()
     model = qat.prepare(stack(2), data).eval()
-    assert precisions(auto(model, (data[0],))) == ["int8"] * 2
+    report = auto(model, [Input((64, 32))]).report
+    assert [(row.precision, row.reason) for row in report.layers] == [("int8", "the model brings its scales")] * 2
+    assert "On synthetic data" in report.notes[-1]
     costs["int8"] = 3
     assert precisions(auto(model, (data[0],))) == ["fp16"] * 2
 

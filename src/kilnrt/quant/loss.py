@@ -40,7 +40,7 @@ class Measured:
 
 
 class Loss:
-    """Measured on the batches that calibration did not see. Without data, the example must do."""
+    """Measured on the batches that calibration did not see. Without data, a check's inputs must do."""
 
     def __init__(self, source: Source, checks: Checks, batches: Batches, target: Target) -> None:
         self._source, self._checks, self._batches, self._target = source, checks, batches, target
@@ -48,12 +48,14 @@ class Loss:
         self._metric = options.metric
         default = _DEFAULT_DROP if options.metric else _AUTO_ERROR if options.precision == AUTO else _FORCED_ERROR
         self.tolerance = default if options.tolerance is None else options.tolerance
-        self.examples = [Batch(None, check.inputs(), check.sizes) for check in checks.checks if check.seed is None]
+        given = [check for check in checks.checks if check.seed is None]
+        self._stand_in = "the example" if given else "synthetic data"
+        stand_ins = given or checks.usual[: options.precision == AUTO]
+        self.examples = [Batch(None, check.inputs(), check.sizes) for check in stand_ins]
         self._weights = list(batches.measuring.values()) or [1]
         self._answers = Recording(len(self._weights))
-        if not self.is_measurable and (options.tolerance is not None or options.precision == AUTO):
-            asking = "tolerance=" if options.tolerance is not None else 'precision="auto"'
-            raise KilnError(f"{asking} needs data= or an example to measure on.")
+        if not self.is_measurable and options.tolerance is not None:
+            raise KilnError("tolerance= needs data= or an example to measure on.")
 
     @property
     def is_measurable(self) -> bool:
@@ -84,7 +86,7 @@ class Loss:
     def in_words(self, found: Measured, precision: str) -> str:
         chosen = self._batches.measuring
         seen = "calibration" if chosen.keys() & self._batches.calibrating else "held-out"
-        data = f"{sum(self._weights)} {seen} samples" if chosen else "the example"
+        data = f"{sum(self._weights)} {seen} samples" if chosen else self._stand_in
         words = f"On {data}, the outputs in {precision} are {found.error:.2%} off the source's"
         return words + ", and the metric goes from {:.4g} to {:.4g}".format(*found.scores) if found.scores else words
 

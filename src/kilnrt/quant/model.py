@@ -24,6 +24,7 @@ from kilnrt.quant.batches import Batch, Batches
 from kilnrt.quant.ranges import Observe, Range, find_ranges
 from kilnrt.quant.scales import Ranges, load_ranges, save_ranges
 from kilnrt.quant.simulation import Simulation
+from kilnrt.quant.trials import precision_of, products
 
 _PROBE_SAMPLES, _PROBE_BATCHES = 32, 4
 
@@ -44,10 +45,11 @@ class Model:
 
     @cached_property
     def overflowing(self) -> dict[str, float]:
-        """On the calibration's batches and on the checks. A model in FP16 has none that the source lacks."""
+        """On all batches and on the checks. A model in FP16 has none that the source lacks."""
         if self.is_half:
             return {}
-        with closing(self.batches.read("find overflow", self.batches.calibrating, self.target.events)) as read:
+        chosen = self.batches.calibrating | self.batches.measuring
+        with closing(self.batches.read("find overflow", chosen, self.target.events)) as read:
             return floats.overflowing(self.graph, itertools.chain(read, self._checked(self.checks.usual)), self.target)
 
     @cached_property
@@ -64,12 +66,20 @@ class Model:
             self.checks.usual[-1:]
         )
 
+    @property
+    def unquantizable(self) -> dict[str, str]:
+        """Why some products have no 8-bit form."""
+        if not self.brings_scales:
+            return rewrite.reasons_to_keep(self.graph, self._keep)
+        bare = (node for node in products(self.graph) if precision_of(node) not in RANGES)
+        return {node.name: "the model brings no scales for it" for node in bare}
+
     @cached_property
     def reasons(self) -> dict[str, str]:
         """Why some products have to keep a higher precision."""
         loud = {name: f"it meets {size:.1e}, and FP16 ends at 6.6e+04" for name, size in self.overflowing.items()}
         named = {node.name for node in self.graph.calls() if self._keep(node)}
-        return rewrite.reasons_to_keep(self.graph, self._keep) | {n: why for n, why in loud.items() if n not in named}
+        return self.unquantizable | {n: why for n, why in loud.items() if n not in named}
 
     def lowered(self, fp32: Collection[str] = (), graph: Graph | None = None) -> Graph:
         """In FP16, but for what overflows and the nodes of these names."""

@@ -126,9 +126,7 @@ class Quantizer:
                 self._loss.require(best.loss, self._precision)
             trials.notes.append(self._compared(best, trials))
             forced = dict.fromkeys((node.name for node in graph.calls()), "precision= asks for it")
-            trials.keep(
-                best, forced | (model.reasons if self._lowers else rewrite.reasons_to_keep(model.graph, self._keep)), {}
-            )
+            trials.keep(best, forced | (model.reasons if self._lowers else model.unquantizable), {})
         return best.graph, best.checks, best.plan
 
     def grounds(self) -> Iterator[Any]:
