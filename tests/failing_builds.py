@@ -8,6 +8,7 @@ import resource
 import sys
 import tempfile
 import time
+from importlib import import_module
 from pathlib import Path
 
 import torch
@@ -51,7 +52,7 @@ def forked(function, *arguments):
 
 def victim(number, phase, reached):
     compiled(number, on_event=lambda event: isinstance(event, PhaseStarted) and event.name == phase and reached.set())
-    time.sleep(600)
+    time.sleep(600 * reached.is_set())
 
 
 def killed():
@@ -62,7 +63,8 @@ def killed():
         number = len(outcomes) + 1
         phase, span = ("hash", seconds["total"] - seconds["capture"]) if number % 2 else ("write cache", 0)
         (child := FORK.Process(target=victim, args=(number, phase, reached := FORK.Event()))).start()
-        assert reached.wait(120)
+        while not reached.wait(1):
+            assert child.is_alive()
         time.sleep(moments.uniform(0, span or 1.5 * seconds[phase]))
         child.kill()
         child.join()
@@ -149,8 +151,7 @@ if __name__ == "__main__":
     torch.set_grad_enabled(False)
     FOLDER, DEVICE, found = Path(sys.argv[1]), sys.argv[2], {}
     os.environ["KILNRT_CACHE_DIR"], tempfile.tempdir = str(FOLDER / "cache"), str(FOLDER)
-    if DEVICE == "cpu":  # Each fork would pay for the first compile's imports. None can take over a CUDA context.
-        compiled(0)
+    import_module("torch.export._trace")  # Each fork would take a second over it.
     for name in sys.argv[3:]:
         Store.of(True).clear()
         found[name] = globals()[name]()

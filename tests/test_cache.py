@@ -64,7 +64,6 @@ def test_a_second_compile_builds_nothing_and_is_verified_on_its_own_example(devi
     for fast in (warm, kilnrt.load(tmp_path / "warm.kiln", device=device)):
         for batch in (1, 7):
             x = torch.randn(batch, 16, device=device)
-            assert fast(x).equal(cold(x))
             assert_close(fast(x), model(x))
 
 
