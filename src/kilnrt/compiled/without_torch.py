@@ -29,6 +29,7 @@ from kilnrt.runtime.program import Instruction, Program
 from kilnrt.runtime.tensorrt_library import find_library
 
 _BUILD_WHOLE = 'compile it with backends=["tensorrt"] and require_full_compilation=True'
+_REPEATS = 8  # An engine with a race is right on some runs.
 
 
 def load(path: str | os.PathLike[str], device: Device, events: Events) -> EngineModel:
@@ -76,6 +77,8 @@ def _require_runnable(path: object, manifest: Manifest, settings: list[Any], dev
         if "fallback" in own or not (step.backend == "tensorrt" or is_constant(own)):
             part = "a size that depends on the data" if "fallback" in own else f"a step of the {step.backend} back end"
             raise MissingExtra(f"{path} has {part}, which needs torch. Either {_BUILD_WHOLE}, or {with_torch}")
+    if manifest.has_engines:
+        find_library(manifest.options["tensorrt"]["library"])  # Its absence is no reason to rebuild.
     if device.gpu_id is None:
         raise MissingExtra(
             f"Without torch, {path} needs an NVIDIA GPU, and none is in use. To run it on the CPU, {with_torch}"
@@ -98,7 +101,10 @@ def _verify(
     for number, check in enumerate(checks.checks):
         is_usual = check.sizes == checks.checks[0].sizes
         label = f"synthetic data (seed {check.seed}) at {signature.sizes_text(check.sizes)}".removesuffix(" at ")
-        for policy in ("never", "always") if is_usual else ("never",) * manifest.is_unverified:
+        policies = ["never", "always"] if is_usual else []
+        if manifest.is_unverified:
+            policies += ["never"] * (1 if number else _REPEATS)
+        for policy in policies:
             with executor.capturing(policy):
                 results = executor.run(model.drawn(check.sizes, check.seed), check.sizes)
             compared = []
