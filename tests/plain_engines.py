@@ -45,13 +45,24 @@ def two_profiles():
     return _built(define, rows(1, 2, 4), rows(8, 12, 16))
 
 
-def scaling(flags=()):
+def scaling():
     """Gives `x * MATRIX`."""
 
     def define(trt, network):
         x, matrix = network.add_input("x", trt.float16, (8, 8)), network.add_constant(MATRIX.shape, MATRIX)
-        matrix.name = "matrix"
         return {"y": network.add_elementwise(x, matrix.get_output(0), trt.ElementWiseOperation.PROD)}
+
+    return _built(define)
+
+
+def product(flags):
+    """Gives `x @ np.tile(MATRIX, (8, 8))`."""
+    weights = np.tile(MATRIX, (8, 8))
+
+    def define(trt, network):
+        x, matrix = network.add_input("x", trt.float16, (64, 64)), network.add_constant(weights.shape, weights)
+        plain = trt.MatrixOperation.NONE
+        return {"y": network.add_matrix_multiply(x, plain, matrix.get_output(0), plain)}
 
     return _built(define, flags=flags)
 
@@ -65,10 +76,6 @@ def window():
         return {"y": layer}
 
     return _built(define, lambda profile: profile.set_shape_input("size", (1, 1), (4, 4), (8, 8)))
-
-
-def nonzero():
-    return _built(lambda trt, network: {"found": network.add_non_zero(network.add_input("x", trt.float32, (8,)))})
 
 
 def as_ultralytics_writes(plan):

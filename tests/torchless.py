@@ -205,12 +205,22 @@ def an_engine_that_takes_a_shape():
 
 
 @case
-def engines_that_cannot_run_are_refused():
+def a_damaged_engine_is_refused():
     Path("cut.engine").write_bytes(Path("profiles.engine").read_bytes()[:5000])
-    Path("stripped.engine").write_bytes(plain_engines.scaling(["REFIT", "STRIP_PLAN"]))
-    for file, cause in (("cut.engine", "could not load"), ("stripped.engine", "without its weights")):
-        with pytest.raises(KilnError, match=cause):
-            kilnrt.load(file)
+    with pytest.raises(KilnError, match="could not load"):
+        kilnrt.load("cut.engine")
+
+
+@case
+def an_engine_without_its_weights_is_refused():
+    try:
+        Path("stripped.engine").write_bytes(plain_engines.product(["REFIT", "STRIP_PLAN"]))
+    except KilnError:
+        pytest.skip("TensorRT for RTX 1.5 and 1.6 cannot build it on Hopper")
+    with pytest.raises(KilnError, match="without its weights"):
+        kilnrt.load("stripped.engine")
+    Path("refittable.engine").write_bytes(plain_engines.product(["REFIT"]))
+    assert (kilnrt.load("refittable.engine")(np.eye(64, dtype=np.float16)) == np.tile(MATRIX, (8, 8))).all()
 
 
 @case
@@ -222,7 +232,8 @@ def commands_take_an_engine():
     assert timed["shapes"] == {"x:0": [9, 8], "y/in": [9, 8]} and timed["latency_ms"]["median"] > 0
     described = command("inspect", "--loadEngine", "profiles.engine")
     assert described["profiles"] == 2 and described["tensors"][0]["ranges"][1] == [[8, 8], [12, 8], [16, 8]]
-    assert any(row["kind"] == "op" and row["time_us"] > 0 for row in command("profile", "profiles.engine")["rows"])
+    rows = command("profile", "profiles.engine")["rows"]
+    assert any(row["module"].startswith("product layer") and row["time_us"] > 0 for row in rows)
 
 
 @case

@@ -21,6 +21,7 @@ from kilnrt.runtime.arrays import Arrays
 from kilnrt.runtime.engine import EngineStep
 from kilnrt.runtime.latency import latencies_ms
 from kilnrt.runtime.model import Model
+from kilnrt.runtime.outline import Op, Place
 
 _SECONDS = 0.25
 _COPIED_BYTES = 256 << 20
@@ -50,9 +51,12 @@ def profile_engines(model: Model, inputs: list[Any], sizes: Sizes) -> Profile:
 
 
 def timed_parts(layers: list[dict[str, Any]], times: dict[str, float], outline: Outline) -> dict[Part, float]:
-    """A layer that the inspector does not list still has its name."""
+    """In an engine that says nothing of its source, each layer stands for itself."""
     parts = dict(zip((layer["Name"] for layer in layers), layer_parts(layers, outline), strict=True))
-    return {parts.get(name) or outline.part([], name): time for name, time in times.items()}
+    if not any(part.ops for part in parts.values()):
+        outline = Outline(outline.backend, [Op(name, "", "compute", (), (), (Place(name),)) for name in times], {})
+        parts = {}
+    return {parts.get(name) or outline.part([name], name): time for name, time in times.items()}
 
 
 def _layer_times(step: EngineStep, inputs: list[Any], sizes: Sizes, latency: float) -> dict[str, float]:

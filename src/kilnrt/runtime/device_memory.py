@@ -94,5 +94,8 @@ def _pool(gpu_id: int) -> Any:
 
 
 def _free(gpu_id: int, free: Callable[..., Any], *arguments: int) -> None:
-    with made_current(gpu_id):
+    if int(driver.cuCtxGetCurrent()[1] or 0) == primary_context(gpu_id):
         free(*arguments)
+    else:
+        with made_current(gpu_id):
+            free(*arguments)

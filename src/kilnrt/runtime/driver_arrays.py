@@ -72,8 +72,9 @@ class DriverArrays:
             _thread.cupy, _thread.stream = None, DEFAULT_STREAM
 
     def is_current(self) -> bool:
-        ensure_context(self.gpu_id)
-        return int(driver.cuCtxGetCurrent()[1]) == device_memory.primary_context(self.gpu_id)
+        if not (current := int(driver.cuCtxGetCurrent()[1])):
+            ensure_context(self.gpu_id)
+        return current in (0, device_memory.primary_context(self.gpu_id))
 
     def made_current(self) -> AbstractContextManager[Any]:
         return device_memory.made_current(self.gpu_id)
@@ -105,10 +106,15 @@ class DriverArrays:
         return Layout(memory.ptr, value.shape, value.strides, dtype_name(dtype), dtype.itemsize, memory.device_id)
 
     def addresses(self, values: list[Any]) -> list[int] | None:
-        layouts = list(map(self.layout, values))
-        if all(layout and layout.gpu_id is not None and is_dense(layout) for layout in layouts):
-            return [layout.address for layout in layouts]
-        return None
+        found = []
+        for value in values:
+            if isinstance(value, DeviceArray):
+                if value.layout.gpu_id is None or not is_dense(value.layout):
+                    return None
+            elif not (self.as_is(value) and value.flags.c_contiguous):
+                return None
+            found.append(self.pointer(value))
+        return found
 
     def moved(self, array: Any, to_host: bool) -> Any:
         layout = self.layout(array)

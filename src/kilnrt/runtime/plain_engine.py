@@ -209,9 +209,13 @@ class PlainEngineStep(EngineStep):
 
 
 def _is_stripped(library: Library, engine: Any) -> bool:
-    """Such an engine loads and runs, on weights that are all zero. TensorRT tells from 10.13 on."""
-    kinds = getattr(library.trt, "EngineStat", None)
-    return bool(kinds and engine.refittable and engine.get_engine_stat(kinds.STRIPPED_WEIGHTS_SIZE) > 0)
+    """Such an engine loads and runs, and gives wrong answers."""
+    if not engine.refittable:
+        return False
+    kinds = getattr(library.trt, "EngineStat", None)  # From TensorRT 10.13 on.
+    if kinds and engine.get_engine_stat(kinds.STRIPPED_WEIGHTS_SIZE) > 0:
+        return True
+    return bool(library.trt.Refitter(engine, library.logger).get_missing_weights())
 
 
 def _none(_: str) -> None:
