@@ -1,6 +1,6 @@
 """Calls a second from one thread and from eight, on device tensors and on NumPy arrays, in FP16 at batch 1.
 
-usage: python benchmarks/threads.py [minilm] [--runners kilnrt tensorrt-onnx] [--contexts 4]
+usage: python benchmarks/threads.py [bert] [--runners kilnrt tensorrt-onnx] [--contexts 4] [--time-budget SECONDS]
 
 Every thread waits for each of its results. On device tensors, each has a stream of its own. A peer has one CUDA graph,
 so its calls take turns on one stream, and torch's plain copies take NumPy arrays there and back.
@@ -16,7 +16,9 @@ from concurrent.futures import ThreadPoolExecutor
 import torch
 from models import MODELS, create
 from quiet import quiet
-from runners import RUNNERS
+from runners import RUNNERS, compiled
+
+PEERS = [name for name in RUNNERS if not name.startswith("kilnrt")]
 
 
 def with_kilnrt(fast):
@@ -64,6 +66,21 @@ def measure(call, x, streams, seconds):
     return len(latencies) / elapsed, statistics.median(latencies) * 1e6
 
 
+def queued(call, x, streams, count=200):
+    """Calls a second from one thread that never waits. This is the GPU's limit, with no thread to wake."""
+    rates = []
+    for _ in range(2):
+        torch.cuda.synchronize()
+        start = time.perf_counter()
+        for stream in itertools.islice(itertools.cycle(streams), count):
+            torch.cuda.set_stream(stream)
+            call(x)
+        torch.cuda.synchronize()
+        rates.append(count / (time.perf_counter() - start))
+    torch.cuda.set_stream(torch.cuda.default_stream())
+    return rates[-1]
+
+
 def report(calls, x, seconds):
     streams = [torch.cuda.Stream() for _ in range(8)]
     print(f"{'runner':20}{'input':8}{'1 thread: calls/s':>18}{'µs':>7}{'8 threads: calls/s':>20}{'µs':>7}")
@@ -75,24 +92,27 @@ def report(calls, x, seconds):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("model", nargs="?", default="minilm", choices=MODELS)
-    parser.add_argument("--runners", nargs="+", choices=RUNNERS, default=["kilnrt", "tensorrt-onnx"])
+    parser.add_argument("model", nargs="?", default="bert", choices=MODELS)
+    parser.add_argument("--runners", nargs="+", choices=["kilnrt", *PEERS], default=["kilnrt", "tensorrt-onnx"])
     parser.add_argument("--contexts", type=int, default=4)
+    parser.add_argument("--time-budget", type=float, help="for kilnrt's tuning")
     parser.add_argument("--seconds", type=float, default=0.4, help="for each figure")
     arguments = parser.parse_args()
     torch.set_grad_enabled(False)
     model, draw = create(arguments.model, "cuda")
     x = draw(1)
-    x, calls = x.half() if x.is_floating_point() else x, {}
-    for runner in arguments.runners:
-        call = RUNNERS[runner](model.half(), x)
-        if runner.startswith("kilnrt"):
-            call.max_contexts = arguments.contexts
-            call.warmup()
-        calls[runner] = (with_kilnrt if runner.startswith("kilnrt") else with_peer)(call)
+    x, model = x.half() if x.is_floating_point() else x, model.half()
+    calls = {name: with_peer(RUNNERS[name](model, x)) for name in arguments.runners if name in PEERS}
+    if fast := "kilnrt" in arguments.runners and compiled(time_budget=arguments.time_budget)(model, x):
+        fast.max_contexts = arguments.contexts
+        fast.warmup()
+        calls[f"kilnrt, {fast.report.plan}"] = with_kilnrt(fast)
     print(f"{arguments.model} on {torch.cuda.get_device_name()}")
     with quiet():
         report(calls, x, arguments.seconds)
+        for count in (1, arguments.contexts) if fast else ():
+            rate = queued(fast, x, [torch.cuda.Stream() for _ in range(count)])
+            print(f"kilnrt from one thread that never waits, on {count} stream(s): {rate:.0f} calls/s")
 
 
 if __name__ == "__main__":
