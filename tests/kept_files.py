@@ -74,7 +74,7 @@ RECIPES = {
 
 
 def archive_of(version):
-    return FOLDER / f"format_{version}.tar.xz"
+    return FOLDER / f"format_{version}.txz"
 
 
 def made(name):
