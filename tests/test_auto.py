@@ -17,6 +17,7 @@ from kilnrt import Calibration, Dim, Input, KilnError, qat
 from kilnrt.cli import app
 from kilnrt.quant import ranking, trials
 from kilnrt.quant.loss import standard_error
+from kilnrt.reports.report import PlanReport
 
 HOPPER = {"fp32": 8, "bf16": 2, "fp16": 2, "fp8": 1, "int8": 1}
 
@@ -183,6 +184,21 @@ def test_eight_bits_that_do_not_build_cost_only_their_candidate(costs, monkeypat
     spoil_eight_bits(monkeypatch, fail)
     fast = auto(stack(), data=batches())
     assert precisions(fast) == ["fp16"] * 4 and fast.report.candidates[1].reason == "no kernel"
+
+
+@pytest.mark.parametrize(("ratio", "engine_ms", "is_built"), [(3, 1, False), (1.1, 1.5, False), (0.6, 1.5, True)])
+def test_tensorrt_gets_eight_bits_only_if_one_layer_shows_that_it_could_win(
+    costs, monkeypatch, ratio, engine_ms, is_built
+):
+    def options(narrow, graph, added):
+        narrow._base.report.plans = [PlanReport("fused", latency_ms=1), PlanReport("tensorrt", latency_ms=engine_ms)]
+        verdicts.append(narrow._engine_could_win(graph, added))
+
+    verdicts = []
+    monkeypatch.setattr(trials.Trials, "tensorrt_ratio", lambda *_: ratio)
+    monkeypatch.setattr("kilnrt.quant.eight_bits.EightBits._options", options)
+    notes = auto(stack(), data=batches()).report.notes
+    assert verdicts == [is_built] and is_built != any("TensorRT cannot win" in note for note in notes)
 
 
 def test_a_spent_time_budget_ends_at_fp16(costs):

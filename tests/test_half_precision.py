@@ -77,12 +77,21 @@ def test_torchs_own_fp16_does_overflow_there():
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("backend", ["tensorrt", "fused"])
-def test_nor_do_they_overflow_inside_of_a_kernel(backend):
+@pytest.mark.parametrize(
+    ("backend", "names"),
+    [
+        ("tensorrt", list(SUMS_AND_SQUARES)),
+        ("fused", ["layer_norm_spelled_out", "rms_norm_spelled_out", "average_pool"]),
+    ],
+    ids=["tensorrt", "fused"],
+)
+def test_nor_do_they_overflow_inside_of_a_kernel(backend, names):
+    """The fused kernels leave the other sums to PyTorch."""
+
     def compile(*given, **more):
         return compile_on("cuda", *given, backends=[backend], min_block_size=1, time_budget=0, **more)
 
-    errors = dict(zip(SUMS_AND_SQUARES, errors_in_fp16(SUMS_AND_SQUARES.values(), compile), strict=True))
+    errors = dict(zip(names, errors_in_fp16([SUMS_AND_SQUARES[name] for name in names], compile), strict=True))
     assert not {name: error for name, error in errors.items() if not error < 1e-2}
 
 
@@ -96,6 +105,13 @@ def test_fp16_of_an_fp32_model_computes_in_fp16_and_halves_the_weights(device, t
     assert sizes["fp16"] < 0.55 * sizes["fp32"]
     assert results["fp16"].dtype == torch.float32 and torch.equal(results["fp16"], results["fp16"].half().float())
     assert relative_error(results["fp32"], model(x)) < 2e-5 < relative_error(results["fp16"], model(x)) < 5e-3
+
+
+@pytest.mark.gpu
+def test_fp32_keeps_a_transformers_only_convolution_out_of_tf32():
+    model = nn.Sequential(nn.Conv2d(3, 768, 16, 16), nn.Flatten(2), nn.Linear(196, 8), nn.Linear(8, 8)).eval()
+    x = torch.randn(32, 3, 224, 224)
+    assert relative_error(compile_on("cuda", model, (x,), backends="eager")(x), model(x)) < 1e-5
 
 
 def test_a_plain_engine_halves_too():

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 
@@ -22,6 +23,8 @@ TOO_LOSSY = "lowering it could take the loss over the tolerance"
 _LEAST_SHARE = 0.01
 # The other format is built too if it can take this much of the work that the first choice took.
 _RIVAL_SHARE = 0.9
+# Alone in an engine, a layer pays for a quantising that the layer before it would take on.
+_ALONE = 1.3
 
 
 class EightBits:
@@ -39,6 +42,7 @@ class EightBits:
         self._best, self._kept = base, Formats()
         self.reasons = {node.name: "it has too little of the work to gain from 8 bits" for node in halves}
         self.errors: dict[str, float] = {}
+        self._ratios: dict[tuple[str, int], float] = {}
 
     def best(self) -> Trial:
         self.reasons |= dict.fromkeys(self._names, "time_budget was spent")
@@ -118,15 +122,27 @@ class EightBits:
     def _options(self, graph: Graph, added: Formats) -> Options:
         """Without the back ends that are slow to build and cannot win. Inductor only simulates 8 bits."""
         options, helpers = self._trials.options, (self._base.report.plan or "").split("+")[1:]
-        useless = {"inductor"}
-        if "tensorrt" in options.backends and "tensorrt" not in helpers and self._model.target.device.type == "gpu":
-            largest = max(added, key=self._work.__getitem__)
-            pairs = [(g, next(n for n in g.calls() if n.name == largest)) for g in (self._base.graph, graph)]
-            if reason := self._trials.tensorrt_slowdown(*pairs):
-                useless.add("tensorrt")
-                self._trials.notes.append(f"TensorRT was not given {len(added)} layers in 8 bits, since {reason}.")
+        useless, is_gpu = {"inductor"}, self._model.target.device.type == "gpu"
+        if is_gpu and "tensorrt" in set(options.backends) - set(helpers) and not self._engine_could_win(graph, added):
+            useless.add("tensorrt")
         backends = tuple(name for name in options.backends if name not in useless or name in helpers)
         return replace(options, backends=backends if set(backends) - {"parser"} else options.backends)
+
+    def _engine_could_win(self, graph: Graph, added: Formats) -> bool:
+        """If all of it gained as much as its largest layer does."""
+        largest, base = max(added, key=self._work.__getitem__), self._base.report
+        key = added[largest], self._work[largest]
+        if key not in self._ratios:
+            self._ratios[key] = self._trials.tensorrt_ratio(largest, self._base.graph, graph)
+        times = {plan.name: plan.latency_ms for plan in base.plans if plan.latency_ms}
+        behind = times["tensorrt"] / min(times.values()) if "tensorrt" in times else 1
+        if not (could := behind * self._ratios[key] < _ALONE):
+            ratio = self._ratios[key]
+            alone = "fails" if ratio == math.inf else f"takes {ratio:.2g} times as long as in FP16"
+            self._trials.notes.append(
+                f"TensorRT cannot win with {len(added)} layers in 8 bits: the largest, in {added[largest]}, {alone}."
+            )
+        return could
 
     def _total(self, names: Collection[str]) -> int:
         return sum(self._work[name] for name in names)

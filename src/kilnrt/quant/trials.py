@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import copy
+import math
 import time
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -33,8 +34,6 @@ from kilnrt.reports.report import CandidateReport, CheckReport, LayerReport, Rep
 
 # A lower precision must win by more than the noise.
 _GAIN = 1.02
-# Alone, a layer pays for a quantising that the layer before it would take on.
-_FAR_SLOWER = 1.3
 _SHORT_NAMES = {name: short for short, name in PRECISIONS.items()}
 
 
@@ -112,23 +111,23 @@ class Trials:
         ours, plain = self._latencies(trial.plan, build_plan(split(graph, "eager", target.options), target))
         return plain < ours * _GAIN
 
-    def tensorrt_slowdown(self, plain: tuple[Graph, Node], quantized: tuple[Graph, Node]) -> str | None:
-        """Why no engine is worth building, from engines of one layer in floating point and in 8 bits."""
+    def tensorrt_ratio(self, name: str, plain: Graph, quantized: Graph) -> float:
+        """The time of an engine of one layer in 8 bits, over that of one in floating point. Infinite if they fail."""
         usual, device = self._checks.usual[-1].sizes, self._target.arrays.device
-        calls: dict[int, Any] = {}
+
+        def engine(graph: Graph) -> Callable[[], Any]:
+            layer = next(node for node in graph.calls() if node.name == name)
+            nodes = [*(node for node in layer.all_input_nodes if is_op(node, QUANTIZE)), layer]
+            (x,) = (region := Region(graph, "tensorrt", nodes, [layer])).inputs
+            shape = [sizes.evaluate(size, graph.signature.named(usual)) for size in graph.shape(x)]
+            inputs = [torch.ones(shape, dtype=value(x).dtype, device=device)]
+            return partial(build_step(region, self._target).run, inputs, usual)
+
         try:
-            for graph, layer in (plain, quantized):
-                region = Region(
-                    graph, "tensorrt", [*(n for n in layer.all_input_nodes if is_op(n, QUANTIZE)), layer], [layer]
-                )
-                (x,), dims = region.inputs, graph.signature.named(usual)
-                shape = [sizes.evaluate(size, dims) for size in graph.shape(x)]
-                inputs = [torch.ones(shape, dtype=value(x).dtype, device=device)]
-                calls[len(calls)] = partial(build_step(region, self._target).run, inputs, usual)
-            before, after = interleaved_ms(calls, device).values()
-        except Exception as error:  # Engines can fail to build, to load and to run.
-            return f"it fails on one layer in 8 bits: {summary(error)}"
-        return f"one layer took {after / before:.1f} times as long in 8 bits" if after > before * _FAR_SLOWER else None
+            before, after = interleaved_ms({graph: engine(graph) for graph in (plain, quantized)}, device).values()
+        except Exception:  # Engines can fail to build, to load and to run.
+            return math.inf
+        return after / before
 
     def keep(self, trial: Trial, reasons: Mapping[str, str], errors: Mapping[str, float]) -> None:
         """Fills in the report, and lets go of the other trials' weights. The mappings are by the products' names."""
