@@ -6,6 +6,7 @@ FOLDER holds the two models, with "det" and "rec" in their names. Without an ima
 """
 
 import argparse
+import json
 import math
 from pathlib import Path
 
@@ -66,8 +67,9 @@ def read_text(detect, recognise, image, characters):
 
 def characters_of(path):
     """A file with one character a line, or an ONNX recogniser that carries such a list."""
-    if path.suffix != ".onnx":
-        return path.read_text("utf-8-sig").splitlines()
+    if path.suffix.lower() != ".onnx":
+        data = path.read_bytes()
+        return data.decode(json.detect_encoding(data)).splitlines()
     import onnx
 
     return next((item.value.splitlines() for item in onnx.load(path).metadata_props if item.key == "character"), [])
@@ -85,7 +87,7 @@ def main():
     parser.add_argument("--characters", type=Path, help="by default FOLDER's .txt file, or the ONNX model's own list")
     parser.add_argument("--precision", help="of the recogniser; PP-OCRv4's detector loses too much in fp16")
     given = parser.parse_args()
-    models = sorted(path for path in given.folder.glob("*") if path.is_dir() or path.suffix == ".onnx")
+    models = sorted(path for path in given.folder.glob("*") if path.is_dir() or path.suffix.lower() == ".onnx")
     detector, recogniser = (next((path for path in models if part in path.name), None) for part in ("det", "rec"))
     if not detector or not recogniser:
         parser.error(f'{given.folder} must hold two Paddle folders or .onnx files, with "det" and "rec" in their names')

@@ -5,11 +5,13 @@ import sys
 
 import numpy as np
 import pytest
+import safetensors.torch
 import torch
 import typer
+from doc_samples import write_onnx
 from support import mlp, python
 
-from kilnrt import KilnError
+from kilnrt import KilnError, load
 from kilnrt.cli import app, common, flags, main, shapes
 
 RANGE = ["--minShapes=input:1x16", "--opt-shapes", "input:4x16", "--max-shapes", "input:8x16"]
@@ -176,6 +178,41 @@ def test_a_factory_in_a_file_is_put_in_eval_mode(kilnrt, tmp_path):
     code = "from torch import nn\r\ndef make(): return nn.Sequential(nn.Linear(4, 4), nn.Dropout())\r\n"
     (tmp_path / "mes modèles/my net.py").write_bytes(code.encode("utf-8-sig"))
     assert as_json(kilnrt, "explain", "mes modèles/my net.py:make", "--shapes", "[2,", "4]")["refusals"] == []
+
+
+def test_odd_names_and_paths_through_every_command(kilnrt, tmp_path, monkeypatch):
+    """The input's name has an escape sequence, rich's markup, a colon, a slash and a comma."""
+    monkeypatch.setenv("HOME", str(tmp_path / "chez zoé"))
+    (tmp_path / "chez zoé").mkdir()
+    name, model, program = "\x1b[2J[/red]in/put:0,a", "~/mon modèle.ONNX", "~\x1b[1m old.KILN"
+    write_onnx(tmp_path / "chez zoé/mon modèle.ONNX", ("\x1b[5mn", 3, 8, 8), name)
+    given = f"--shapes='{name}':2X3x8\u00d78"
+    for arguments in (
+        ("build", model, given, "-o", program, "--backends=eager"),
+        ("explain", model, given),
+        ("inspect", program),
+        ("run", program, "-o", "~/y.NPZ"),
+        ("bench", program, given, "--seconds=0"),
+        ("compare", model, program),
+        ("refit", program, model),
+        ("profile", program, "-o", "~/p.CSV"),
+        ("cache",),
+    ):
+        status, out, err = kilnrt(*arguments)
+        assert status == 0 and out and "\x1b" not in out + err, arguments
+    assert as_json(kilnrt, "inspect", program)["inputs"][0]["name"] == name
+    assert sorted(path.name for path in tmp_path.glob("chez zoé/[!.]*")) == ["mon modèle.ONNX", "p.CSV", "y.NPZ"]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_shard_index_as_an_editor_saves_it(kilnrt, tmp_path, encoding):
+    weights = (model := mlp()).state_dict()
+    safetensors.torch.save_file(weights, "part.safetensors")
+    index = json.dumps({"weight_map": dict.fromkeys(weights, "part.safetensors")}, indent=1).replace("\n", "\r\n")
+    (tmp_path / "model.safetensors.index.json").write_bytes(index.encode(encoding))
+    as_json(kilnrt, "build", "support:mlp", "--shapes", "2x16", "--backends", "eager")
+    as_json(kilnrt, "refit", "model.kiln", "model.safetensors.index.json")
+    torch.testing.assert_close(load("model.kiln")(x := torch.randn(2, 16)), model(x))
 
 
 def test_what_a_c_library_prints_stays_off_stdout(tmp_path):

@@ -13,7 +13,8 @@ import kilnrt
 from kilnrt.cli import common
 from kilnrt.core.errors import summary
 from kilnrt.core.extras import install_command
-from kilnrt.reports.table import printable, table
+from kilnrt.reports.table import table
+from kilnrt.reports.text import printable
 
 
 @dataclass(frozen=True)

@@ -53,7 +53,7 @@ def compare(
 
     If the graph is right where the program is not, they come from a new build that stores every value.
     """
-    contents, signature, device = fast._contents, fast.signature, fast.device.to_torch()
+    contents, signature, device = fast.contents, fast.signature, fast.device.to_torch()
     if minimal is not None:
         _require_new(user_path(minimal))
     if inputs is None and not kwargs:
@@ -80,7 +80,7 @@ def compare(
                 draws_on=device if checks.draws_random else None,
             )
         with same_draws(checks.draws_random):
-            results = _differences(contents, wanted, fast._executor.run(data, sizes))
+            results = _differences(contents, wanted, fast.executor.run(data, sizes))
         found = Divergence(source.name, results, "the compiled graph, run in PyTorch", [], None)
         found.notes += [note for note in fast.report.notes if note.startswith("Rebuilt")]
         if original is None:

@@ -6,7 +6,7 @@ from typing import Any, TextIO
 from tqdm.auto import tqdm
 
 from kilnrt.core.events import Event, PhaseAdvanced, PhaseFinished, PhaseStarted
-from kilnrt.reports.table import printable
+from kilnrt.reports.text import printable
 
 _COUNTED = "{desc} {percentage:3.0f}%|{bar}| {n_fmt}/{total_fmt} [{elapsed}]"
 _UNCOUNTED = "{desc} [{elapsed}]"

@@ -6,7 +6,8 @@ import math
 from dataclasses import dataclass, field
 from typing import Any
 
-from kilnrt.reports.table import printable, table
+from kilnrt.reports.table import table
+from kilnrt.reports.text import printable
 
 _CONTEXT = 8
 
