@@ -140,6 +140,11 @@ def writes_reach_the_caller_and_the_state():
     for count in (1, 2, 3):
         close(fast(np.ones(4, np.float32), total[:, 0]), np.full(4, count))
     assert total.tolist() == [[3, 0]] * 4 and np.asarray(fast.state["calls"]) == 3
+    cupy = pytest.importorskip("cupy")
+    with cupy.cuda.Stream(non_blocking=True):
+        total, out = cupy.asarray(total[:, 0]), cupy.asarray(np.zeros(4, np.float32))
+        assert fast(cupy.asarray(np.ones(4, np.float32)), total, out=out) is out
+        assert total.get().tolist() == out.get().tolist() == [4] * 4
 
 
 @case
