@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -11,9 +12,11 @@ from torch import fx
 
 from kilnrt.core.spool import Spool
 from kilnrt.ir.catalog import Catalog, digest
-from kilnrt.ir.nodes import ancestors, apply, aten, is_weight, value
+from kilnrt.ir.nodes import ancestors, apply, aten, descendants, is_weight, value
 from kilnrt.ir.tensors import to_bytes
 
+# In a recipe's metadata: up to two of its sources, which tell none from one and from several without a walk.
+_SOME_KEYS = "some_keys"
 # Each element of a result of these comes from one element of one operand.
 MOVES = (
     aten._to_copy.default, aten.cat.default, aten.clone.default, aten.constant_pad_nd.default, aten.expand.default,
@@ -43,6 +46,8 @@ class Weights:
         """Name a node of the recipes. New names count on from the last one."""
         node.name = name or f"w{int(next(reversed(self.nodes), 'w-1')[1:]) + 1}"
         self.nodes[node.name] = node
+        keys = [node.meta.get("source"), *(key for operand in node.all_input_nodes for key in operand.meta[_SOME_KEYS])]
+        node.meta[_SOME_KEYS] = tuple(dict.fromkeys(filter(None, keys)))[:2]
         return node.name
 
     def add_source(self, key: str | None, tensor: torch.Tensor, fake: torch.Tensor) -> str:
@@ -59,6 +64,10 @@ class Weights:
         recipe.meta["val"] = value(node)
         return self.add(recipe)
 
+    def is_trained(self, name: str) -> bool:
+        """Whether it has any sources."""
+        return bool(self.nodes[name].meta[_SOME_KEYS])
+
     def sources(self, name: str) -> list[str]:
         """The state dict keys that a weight depends on."""
         return [key for node in ancestors([self.nodes[name]]) if (key := node.meta.get("source"))]
@@ -74,14 +83,26 @@ class Weights:
 
     def peek(self, name: str) -> torch.Tensor:
         """As `evaluate`, for a decision that would be right for any other value too."""
-        results: dict[fx.Node, Any] = {}
-        with torch.no_grad():
-            for node in self.steps(name):
-                if node.name in self.values:
-                    results[node] = self.values[node.name].to(value(node).device)
-                else:
-                    results[node] = apply(node, results.__getitem__)
-        return results[self.nodes[name]]
+        return next(self.peek_all([name]))[1]
+
+    def peek_all(self, names: Collection[str]) -> Iterator[tuple[str, torch.Tensor]]:
+        """One at a time. A step that several recipes share runs once, and is held until its last use."""
+        wanted, results = [self.nodes[name] for name in names], dict[fx.Node, Any]()
+        steps = ancestors(wanted, stop=lambda node: node.name in self.values)
+        uses = Counter([*wanted, *(n for step in steps if step.name not in self.values for n in step.all_input_nodes)])
+
+        def used(node: fx.Node) -> Any:
+            uses[node] -= 1
+            return results[node] if uses[node] else results.pop(node)
+
+        for root in wanted:
+            with torch.no_grad():
+                for node in ancestors([root], stop=lambda node: node in results or node.name in self.values):
+                    if node not in results and node.name in self.values:
+                        results[node] = self.values[node.name].to(value(node).device)
+                    elif node not in results:
+                        results[node] = apply(node, {n: used(n) for n in node.all_input_nodes}.__getitem__)
+            yield root.name, used(root)
 
     def host(self, name: str) -> torch.Tensor:
         """A weight in host memory. It may be the stored tensor itself, so do not write to it."""
@@ -98,13 +119,12 @@ class Weights:
             pinned = {key: digest(self.values[node.name]) for node in read if (key := node.meta.get("source"))}
             self.catalog = replace(self.catalog, pinned=self.catalog.pinned | pinned)
         kept = dict.fromkeys(_names(model_nodes))
-        for name in list(kept):
-            recipe = ancestors([self.nodes[name]])
-            kept |= dict.fromkeys(node.name for node in recipe if node.op == "placeholder" and not node.meta["source"])
-            computes = any(node.op != "placeholder" and node.target not in MOVES for node in recipe)
-            if computes and len(self.sources(name)) > 1:
-                kept |= dict.fromkeys(node.name for node in recipe if self._may_keep(node.name))
-        self.memory, self.values = spooled((name, self.peek(name)) for name in kept)
+        steps = ancestors(self.nodes[name] for name in kept)
+        computed = descendants(steps, lambda node: node.op != "placeholder" and node.target not in MOVES)
+        mixed = ancestors(node for node in computed if node.name in kept and len(node.meta[_SOME_KEYS]) > 1)
+        kept |= dict.fromkeys(node.name for node in steps if node.op == "placeholder" and not node.meta["source"])
+        kept |= dict.fromkeys(node.name for node in mixed if self._may_keep(node.name))
+        self.memory, self.values = spooled(self.peek_all(kept))
 
     def _may_keep(self, name: str) -> bool:
         return name in self.values and (self.keeps_sources or self.values[name].squeeze().ndim <= 1)
