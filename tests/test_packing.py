@@ -13,7 +13,7 @@ from torch import nn
 import kilnrt
 from kilnrt.backends.fused.kernels.tiles import Gpu
 from kilnrt.backends.fused.lowering import Lowering
-from kilnrt.backends.tensorrt import builder, refitting
+from kilnrt.backends.tensorrt import builder
 from kilnrt.compiled.compiling import prepare
 from kilnrt.compiled.refitting.deriving import Recipes
 from kilnrt.compiled.refitting.in_place import Slots
@@ -59,41 +59,32 @@ def test_fused_constants(name):
     assert not fixed and packed[0].equal(packed[1])
 
 
-@pytest.fixture
-def unbuilt(monkeypatch):
-    """TensorRT builds a refittable engine only on a GPU. What is recorded depends on the network alone."""
-    monkeypatch.setattr(builder, "build_network", lambda *_: None)
-
-
 def large():
     return nn.Sequential(nn.Embedding(1024, 512), nn.Linear(512, 512), nn.ConvTranspose1d(16, 4, 3, 2, dilation=2))
 
 
 @pytest.mark.parametrize("precision", ["fp16", None])
 @pytest.mark.parametrize("make", [Folding, large])
-def test_engine_constants(make, precision, unbuilt, monkeypatch):
+def test_engine_constants(make, precision, monkeypatch):
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
-    held, weights = [], refitting._weights
-    monkeypatch.setattr(refitting, "_weights", lambda trt, tensor: held.append(tensor) or weights(trt, tensor))
     other, tensors = changed(model := make().eval()), []
     for source in (other, model):
         (region,), outside = regions(source, (torch.randint(64, (2, 16)),), "tensorrt", precision), {}
         settings = find_library(), Options().tensorrt, kilnrt.Device("cpu"), Events()
         _, layout = builder.build_plan(region, *settings, outside=outside, refittable=True)
-        tensors.append([*outside.values(), *held])
-        held.clear()
+        tensors.append(outside)
     slots, fixed = replayed(region, layout.packing, other)
-    assert slots and not fixed and bool(outside) == (make is large)
-    torch.testing.assert_close([t.flatten() for t in slots.values()], [t.flatten() for t in tensors[0]], rtol=0, atol=0)
+    assert slots and not fixed
+    torch.testing.assert_close(slots, tensors[0], rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("refittable", [False, True])
-def test_an_engine_names_the_weights_that_it_cannot_change(refittable, unbuilt):
+def test_an_engine_names_the_weights_that_it_cannot_change(refittable):
     limit, layer = nn.Parameter(torch.rand(4)), nn.Linear(4, 4)
     model = Function(lambda layer, limit, x: layer(x).clamp(max=limit), layer=layer, limit=limit)
     (region,) = regions(model, (torch.ones(2, 4),), "tensorrt", None)
     settings = find_library(), Options().tensorrt, kilnrt.Device("cpu"), Events()
-    _, layout = builder.build_plan(region, *settings, refittable=refittable)
+    _, layout = builder.build_plan(region, *settings, outside={}, refittable=refittable)
     fixed = {key for name in layout.packing["fixed"] for key in region.graph.weights.sources(name)}
     assert fixed == ({"limit"} if refittable else {"limit", "layer.weight", "layer.bias"})
 

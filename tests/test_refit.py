@@ -15,7 +15,6 @@ from torch import nn
 import kilnrt
 from kilnrt import RefitError
 from kilnrt.compiled.refitting import in_place
-from kilnrt.runtime.tensorrt_library import find_library
 
 gpu = pytest.mark.gpu
 
@@ -79,21 +78,15 @@ def test_refit_loses_no_constants(device, options, tmp_path):
     assert bool(captured) == (device == "cuda") and relative_error(model(ids), second(ids)) > 0.3
 
     report = fast.refit(second.state_dict())
-    print(report)
     assert relative_error(fast(ids), second(ids)) < limit and fast.captured_sizes == captured
     assert report.checks and all(check.error <= check.tolerance for check in report.checks)
-    if "tensorrt" not in backends_of(fast.report):
-        assert report.rebuilt is None
-    elif not options.get("refittable"):
-        assert "refittable=True" in report.rebuilt
-    elif find_library().version == (1, 4):
-        assert report.rebuilt is None
-    else:
-        assert report.rebuilt is None or "could not be made refittable" in report.rebuilt
+    assert set(options.get("backends", ["eager"])) <= set(backends_of(fast.report))
+    rebuilds = options.get("backends") == ["tensorrt"] and not options.get("refittable")
+    assert "refittable=True" in report.rebuilt if rebuilds else report.rebuilt is None
 
     fast.save(tmp_path / "model.kiln")
     loaded = kilnrt.load(tmp_path / "model.kiln", device=device)
-    assert not any("loading" in note for note in loaded.report.notes)
+    assert not any(note.startswith("Rebuilt on loading") for note in loaded.report.notes)
     assert relative_error(loaded(ids), second(ids)) < limit
     assert bool(loaded.refit(third).rebuilt) == bool(report.rebuilt)
     assert relative_error(loaded(ids), third(ids)) < limit and relative_error(fast(ids), second(ids)) < limit
@@ -283,13 +276,13 @@ def test_other_threads_get_the_old_answer_or_the_new(device):
 
 
 @gpu
-@pytest.mark.parametrize("backend", ["fused", "tensorrt"])
-def test_a_graph_that_the_caller_captured_never_keeps_old_weights(backend):
+@pytest.mark.parametrize(("backend", "refittable"), [("fused", False), ("tensorrt", False), ("tensorrt", True)])
+def test_a_graph_that_the_caller_captured_never_keeps_old_weights(backend, refittable):
     model, x = mlp().half().cuda(), torch.randn(8, 16, device="cuda").half()
-    fast, other = kilnrt.compile(model, (x,), backends=[backend], time_budget=0), changed(model)
+    fast, other = kilnrt.compile(model, (x,), backends=[backend], refittable=refittable, time_budget=0), changed(model)
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
         found = fast(x)
-    if backend == "tensorrt":
+    if backend == "tensorrt" and not refittable:
         with pytest.raises(RefitError, match="a CUDA graph of yours"):
             fast.refit(other)
     else:

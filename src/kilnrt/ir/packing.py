@@ -41,18 +41,25 @@ class Packing(torch_private.TorchDispatchMode):
         self._depth -= 1
         super().__exit__(*error)
 
-    def weight(self, name: str, on_host: bool = False) -> torch.Tensor:
+    def weight(self, name: str) -> torch.Tensor:
+        """One that the compiled model keeps under this name, as it does those of a fused region."""
+        tensor = self._weights.peek(name)
+        if self._depth:
+            self._nodes[tensor] = self._graph.get_attr(name)
+        else:
+            self._fixed.add(name)
+        return tensor
+
+    def derived_weight(self, name: str) -> torch.Tensor:
+        """On the host. If a plan derived it, it may not be kept, so its recipe is recorded too."""
         weights = self._weights
         for stored in (node.name for node in weights.steps(name) if node.name in weights.values):
-            if not self._depth:
-                self._fixed.add(stored)
-            elif weights.values[stored] not in self._nodes:
-                self._nodes[weights.values[stored]] = self._graph.get_attr(stored)
-        return weights.host(name) if on_host else weights.peek(name)
+            self._nodes[weights.values[stored]] = self._graph.get_attr(stored)
+        return weights.host(name)
 
     def is_trained(self, tensor: torch.Tensor) -> bool:
         """Whether it follows from any tensor of the source's state dict."""
-        return any(map(self._weights.sources, self._read_by([tensor])))
+        return any(map(self._weights.is_trained, self._read_by([tensor])))
 
     def add_slot(self, name: str, tensor: torch.Tensor) -> None:
         """The step holds this tensor under this name, and can take another in its place."""

@@ -39,6 +39,13 @@ class Region:
         self.inputs = [node for node in reached if comes_from_outside(node)]
         self.body = [node for node in reached if node.op != "placeholder" and not comes_from_outside(node)]
 
+    @classmethod
+    def whole(cls, graph: Graph, backend: str) -> Region:
+        """It takes every input, read or not."""
+        region = cls(graph, backend, list(filter(is_computed, graph.fx.nodes)), graph.outputs)
+        region.inputs = graph.inputs
+        return region
+
     def extract(self) -> fx.Graph:
         """A graph of its own, which takes the region's inputs and then every dim."""
         result = fx.Graph()

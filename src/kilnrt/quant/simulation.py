@@ -13,7 +13,7 @@ from kilnrt.backends.base import Target
 from kilnrt.backends.pytorch import TorchBackend, TorchStep
 from kilnrt.core.signature import Sizes
 from kilnrt.ir.graph import Graph
-from kilnrt.ir.nodes import is_computed, substituted
+from kilnrt.ir.nodes import substituted
 from kilnrt.ir.quantization import QUANTIZE
 from kilnrt.ir.region import Region
 
@@ -24,8 +24,7 @@ Visit = Callable[[fx.Node, Sequence[Any], Callable[[Sequence[Any]], Any]], Any]
 
 def whole(graph: Graph, target: Target) -> TorchStep:
     """It has weights of its own on the device, which go when it does."""
-    region = Region(graph, "eager", list(filter(is_computed, graph.fx.nodes)), graph.outputs)
-    region.inputs = graph.inputs
+    region = Region.whole(graph, "eager")
     return TorchBackend(compiled=False).build(region, Target(target.device, target.options, target.events))
 
 

@@ -52,7 +52,7 @@ class TensorRTBackend(Backend):
             return self._build(region, target, refittable=False)
         try:
             return self._build(region, target, refittable=True)
-        except BuildError as error:  # TensorRT for RTX 1.5 and 1.6 cannot refit a product on Hopper.
+        except BuildError as error:  # Some layers take only constants, as quantisation does for its scales.
             reason = str(error)
         step = self._build(region, target, refittable=False)
         step.layout = replace(step.layout, packing={**(step.layout.packing or {}), "refusal": reason})

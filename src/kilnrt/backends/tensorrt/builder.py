@@ -11,7 +11,6 @@ from typing import Any
 from kilnrt.backends.base import NO_TF32
 from kilnrt.backends.tensorrt.network import Network
 from kilnrt.backends.tensorrt.progress import interruptible, monitor
-from kilnrt.backends.tensorrt.refitting import name_weights
 from kilnrt.backends.tensorrt.translate import translate
 from kilnrt.core.device import Device
 from kilnrt.core.errors import KilnError
@@ -44,16 +43,14 @@ def build_plan(
     tf32 = region.graph.allows_tf32() or bool(region.graph.count(QUANTIZE))
     tf32 = tf32 and not any(NO_TF32 in node.meta for node in region.nodes)
     net = Network(library, raw, region.graph, options, tf32)
-    net.outside, net.device = outside, device.to_torch()
+    net.outside, net.device, net.refittable = outside, device.to_torch(), refittable
     with net.packing:
         layout = translate(net, region, names)
-    refittable = name_weights(net, refittable)
     layout = replace(layout, dla_core=device.dla_core, outline=outline(region), packing=net.packing.saved())
     if options.dump_dir is not None:
         _dump(net, Path(options.dump_dir))
     dims, weights = region.graph.signature.dims, region.graph.weights.memory
-    settings = library, options, device, events, net.tf32, weights, refittable
-    return build_network(builder, raw, layout, dims, *settings), layout
+    return build_network(builder, raw, layout, dims, library, options, device, events, net.tf32, weights), layout
 
 
 def new_network(library: Library) -> tuple[Any, Any]:
@@ -76,13 +73,10 @@ def build_network(
     events: Events,
     tf32: bool,
     weights: Any = None,
-    refittable: bool = False,
 ) -> Any:
     """`weights` is the spool that the network reads, whose pages are given back during the build."""
     trt, config = library.trt, builder.create_builder_config()
     configure(config, library, options, device, tf32)
-    if refittable:
-        config.set_flag(trt.BuilderFlag.REFIT_INDIVIDUAL)
     _add_profile(builder, config, layout, dims)
     cache_path = None if library.is_rtx or not options.timing_cache else Path(options.timing_cache)
     if cache_path:

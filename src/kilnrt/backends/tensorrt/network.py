@@ -17,7 +17,7 @@ from kilnrt.core import sizes
 from kilnrt.core.options import TensorRTOptions
 from kilnrt.core.spool import release
 from kilnrt.ir.graph import Graph
-from kilnrt.ir.nodes import tensors
+from kilnrt.ir.nodes import aten, is_op, tensors
 from kilnrt.ir.origins import origins
 from kilnrt.ir.packing import Packing
 from kilnrt.runtime.tensorrt_library import Library
@@ -54,18 +54,21 @@ class Network:
     """`node` is the one being converted, and `dims` gives each dim as a scalar int64 `Value`.
 
     If `outside` is a dict, large weights may be put into it and become inputs of the engine under their keys.
+    With `refittable`, all trained weights are. A refit then only copies them, where the refitter of TensorRT for RTX
+    takes longer than a build.
     """
 
     node: Node
     outside: dict[str, torch.Tensor] | None = None
     device = torch.device("cpu")
+    refittable = False
 
     def __init__(self, library: Library, raw: Any, graph: Graph, options: TensorRTOptions, tf32: bool) -> None:
         self.library, self.trt, self.raw, self.graph, self.options = library, library.trt, raw, graph, options
         self.tf32 = tf32
         self.dims: Any = {}
         self.packing = Packing(graph.weights)
-        self.held: list[torch.Tensor] = []  # TensorRT reads weights in place, at build time.
+        self._memory: list[torch.Tensor] = []  # TensorRT reads weights in place, at build time.
         self._shared: dict[Any, Any] = {}
 
     @property
@@ -125,10 +128,23 @@ class Network:
     def weights(self, tensor: torch.Tensor | None, dtype: torch.dtype) -> Any:
         if tensor is None:
             return self.trt.Weights(self.trt_dtype(dtype))
-        self.held.append(dense := tensor.to(dtype).contiguous())
+        self._memory.append(dense := tensor.to(dtype).contiguous())
+        self.packing.fix(dense)
         return self.trt.Weights(self.trt_dtype(dtype), dense.data_ptr(), dense.numel())
 
+    def weight(self, node: Node) -> Value:
+        """A convolution's layer would hold a constant itself, so its operands become inputs before it sees them."""
+        tensor = self.packing.derived_weight(str(node.target))
+        if not self._may_change(tensor) or not any(is_op(user, aten.convolution.default) for user in node.users):
+            return self.constant(tensor)
+        if tensor.ndim != 4:
+            return self._from_outside(tensor)
+        # Tensor cores read a filter with its channels innermost.
+        return self.permute(self._from_outside(tensor.permute(0, 2, 3, 1)), [0, 3, 1, 2])
+
     def place(self, tensor: torch.Tensor) -> Any:
+        if self._may_change(tensor):
+            return self._from_outside(tensor).tensor
         return self.layer("constant", tuple(tensor.shape), self.weights(tensor, tensor.dtype)).get_output(0)
 
     def constant(self, data: Any, dtype: torch.dtype | None = None) -> Value:
@@ -295,13 +311,19 @@ class Network:
         """A weight that is only looked up in. The builder can do nothing with it but hold copies."""
         if not self._stays_outside(x):
             return x
-        return self.shared(("table", x), lambda: self._from_outside(x.constant.to(self.device)))
+        return self.shared(("table", x), lambda: self._from_outside(x.constant))
 
     def _stays_outside(self, x: Value) -> bool:
         return self.outside is not None and x.constant is not None and x.constant.numel() >= _LARGE_WEIGHT
 
+    def _may_change(self, tensor: torch.Tensor) -> bool:
+        """Integers may be sizes, which TensorRT must know as it builds."""
+        return (
+            self.refittable and tensor.is_floating_point() and bool(tensor.numel()) and self.packing.is_trained(tensor)
+        )
+
     def _from_outside(self, weight: torch.Tensor) -> Value:
         assert self.outside is not None
-        self.outside[name := f"weight_{len(self.outside)}"] = dense = weight.contiguous()
+        self.outside[name := f"weight_{len(self.outside)}"] = dense = weight.to(self.device).contiguous()
         self.packing.add_slot(name, dense)
         return Value(self, weight.dtype, self.raw.add_input(name, self.trt_dtype(weight.dtype), tuple(weight.shape)))

@@ -92,7 +92,7 @@ def _add_input(net: Network, binding: Binding) -> Value:
 
 def _convert(net: Network, node: Node, values: dict[Node, Any]) -> Any:
     if is_weight(node):
-        return net.constant(net.packing.weight(str(node.target), on_host=True))
+        return net.weight(node)
     if node.op == "get_attr":
         return None  # A body, which its converter finds in the node.
     if is_size(node):

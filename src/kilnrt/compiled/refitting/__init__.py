@@ -16,7 +16,7 @@ from kilnrt.compiled.refitting import given, in_place, rebuilding, scales
 from kilnrt.compiled.refitting.answers import Interpreter, answered
 from kilnrt.compiled.refitting.deriving import Recipes
 from kilnrt.compiled.saving import Contents
-from kilnrt.core.errors import BuildError, KilnError, RefitError, VerificationError, summary
+from kilnrt.core.errors import KilnError, RefitError, VerificationError, summary
 from kilnrt.core.events import Events
 from kilnrt.core.options import Options
 from kilnrt.core.spool import release
@@ -115,7 +115,7 @@ def _write(model: CompiledModel, writes: list[in_place.Write], contents: Content
                 map(partial(checks.verify, run=executor.run, device=model.device.to_torch()), checks.checks)
             )
             begun = []
-        except (BuildError, VerificationError) as error:
+        except VerificationError as error:
             return f"writing over its weights failed ({summary(error)})"
         finally:
             for write in reversed(begun):

@@ -13,7 +13,7 @@ from kilnrt.compiled.refitting.given import listed
 from kilnrt.core.errors import RefitError
 from kilnrt.ir import serialize
 from kilnrt.ir.catalog import Catalog
-from kilnrt.ir.nodes import ancestors, apply, aten, dtype_name
+from kilnrt.ir.nodes import ancestors, apply, aten, descendants, dtype_name
 from kilnrt.ir.quantization import QUANTIZE
 from kilnrt.ir.weights import MOVES
 
@@ -54,11 +54,11 @@ class Recipes:
         self.nodes = {name: node for node, name in self.names.items()}
         firsts = {node: catalog.tensors[key].first for node in self.names if (key := node.meta.get("source"))}
         self.given = {node: tensors[first] for node, first in firsts.items() if first in tensors}
-        self.changed = descendants(self.graph, self.given)
+        self.changed = descendants(self.graph.nodes, self.given.__contains__)
 
     def replace_constant(self, name: str, tensor: Tensor) -> None:
         self.given[self.nodes[name]] = tensor
-        self.changed = descendants(self.graph, self.given)
+        self.changed = descendants(self.graph.nodes, self.given.__contains__)
 
     def derive(self, old: Mapping[str, Tensor], call: Callable[..., Any] = apply) -> Values:
         """`call` runs one node, as `apply` does."""
@@ -137,12 +137,3 @@ def non_finite(tensors: Mapping[str, Tensor]) -> list[str]:
     floats = {name: t.float() if t.itemsize == 1 else t for name, t in tensors.items() if t.is_floating_point()}
     flags = torch.stack([tensor.isfinite().all() for tensor in floats.values()]).tolist() if floats else []
     return [name for name, is_finite in zip(floats, flags, strict=True) if not is_finite]
-
-
-def descendants(graph: fx.Graph, roots: Iterable[fx.Node]) -> set[fx.Node]:
-    """`roots` and all that depends on them."""
-    found = set(roots)
-    for node in graph.nodes:
-        if not found.isdisjoint(node.all_input_nodes):
-            found.add(node)
-    return found

@@ -11,10 +11,9 @@ import torch
 from torch import Tensor, nn
 
 from kilnrt.backends.pytorch import TorchStep
-from kilnrt.backends.tensorrt.refitting import refit_engine
-from kilnrt.compiled.refitting.deriving import Values, descendants
+from kilnrt.compiled.refitting.deriving import Values
 from kilnrt.ir import serialize
-from kilnrt.ir.nodes import ancestors, apply, is_weight
+from kilnrt.ir.nodes import ancestors, apply, descendants, is_weight
 from kilnrt.runtime.engine import EngineStep
 from kilnrt.runtime.measured import MeasuredStep
 from kilnrt.runtime.program import Program
@@ -34,10 +33,12 @@ def obstacle(program: Program, values: Values, refittable: bool) -> str | None:
         if isinstance(step, TorchStep):
             continue
         packing = step.layout.packing
-        if not any(map(values.differs, values.new if packing is None else packing["fixed"])):
-            continue
         if packing is None:
             return PARSED
+        read = {record["weight"] for record in packing["nodes"] if "weight" in record}.union(packing["fixed"])
+        # Only of kept weights is it known whether they change.
+        if read <= values.old.keys() and not any(map(values.differs, packing["fixed"])):
+            continue
         if "refusal" in packing:
             return f"its engine could not be made refittable ({packing['refusal']})"
         if isinstance(step, EngineStep) and not refittable:
@@ -52,7 +53,7 @@ def writes(program: Program, values: Values, on_host: Mapping[str, Tensor]) -> l
     shared: dict[int, Write] = {}
     for step in _steps(program):
         if not isinstance(step, TorchStep):
-            found += _packed_writes(step, values) if step.layout.packing else ()
+            found += _packed_writes(step, values)
             continue
         for name, weight in step.module.named_parameters(recurse=False):
             if name in values.new and weight.is_cpu:  # It is the stored weight itself, which others may share.
@@ -65,20 +66,10 @@ def writes(program: Program, values: Values, on_host: Mapping[str, Tensor]) -> l
 
 def _packed_writes(step: Any, values: Values) -> Iterator[Write]:
     slots = Slots(step.layout.packing, values.device)
-    changed = slots.reading(values.new)
-    inner = [name for name in slots.nodes if name not in step.weights] if isinstance(step, EngineStep) else []
-    for name in changed:
-        if name not in inner:
-            data = _bytes(slots.compute(name, values))
-            memory = _bytes(step.weights[name]) if isinstance(step, EngineStep) else step.constants[int(name) :]
-            yield _copying(memory[: len(data)], data)
-    if not set(inner).isdisjoint(changed):
-
-        def packed(weights: Values) -> dict[str, Tensor]:
-            return {name: slots.compute(name, weights) for name in inner}
-
-        old = Values(values.old, values.device)
-        yield Write(partial(refit_engine, step, packed(values)), lambda: refit_engine(step, packed(old)))
+    for name in slots.reading(values.new):
+        data = _bytes(slots.compute(name, values))
+        memory = _bytes(step.weights[name]) if isinstance(step, EngineStep) else step.constants[int(name) :]
+        yield _copying(memory[: len(data)], data)
 
 
 class Slots:
@@ -90,7 +81,7 @@ class Slots:
         self.nodes = {name: nodes[number] for name, number in packing["slots"].items()}
 
     def reading(self, weights: Collection[str]) -> list[str]:
-        reached = descendants(self._graph, (n for n in self._graph.nodes if is_weight(n) and n.target in weights))
+        reached = descendants(self._graph.nodes, lambda node: is_weight(node) and node.target in weights)
         return [name for name, node in self.nodes.items() if node in reached]
 
     def compute(self, name: str, weights: Values) -> Tensor:

@@ -12,14 +12,14 @@ from torch import fx
 
 from kilnrt.backends.base import Target
 from kilnrt.compiled.refitting.answers import Interpreter, Lookup
-from kilnrt.compiled.refitting.deriving import Recipes, Values, descendants
+from kilnrt.compiled.refitting.deriving import Recipes, Values
 from kilnrt.compiled.refitting.given import listed
 from kilnrt.compiled.saving import Contents
 from kilnrt.core.calibration import Calibration
 from kilnrt.core.errors import InputError, RefitError
 from kilnrt.core.signature import Signature
 from kilnrt.frontends.batches import is_batches
-from kilnrt.ir.nodes import apply, is_weight
+from kilnrt.ir.nodes import apply, descendants, is_weight
 from kilnrt.ir.quantization import QUANTIZE, RANGES
 from kilnrt.ir.tensors import placed
 from kilnrt.quant.batches import Batches
@@ -54,13 +54,11 @@ def stale_scales(graph: Interpreter, recipes: Recipes, values: Values) -> list[A
     if not ops and not folded:
         return []
     differing = set(filter(values.differs, values.new))
-    moved = descendants(
-        graph.graph, (node for node in graph.graph.nodes if is_weight(node) and node.target in differing)
-    )
+    moved = descendants(graph.graph.nodes, lambda node: is_weight(node) and node.target in differing)
     stale = [op for op in ops if op.args[0] in moved and is_weight(op.args[1]) and op.args[1].target not in values.new]
     brought = [scale for op in stale if (scale := recipes.nodes[op.args[1].target]).meta.get("source", True)]
     for op in folded:
-        results = {recipes.names[node] for node in descendants(recipes.graph, [op])}
+        results = {recipes.names[node] for node in descendants(recipes.graph.nodes, {op}.__contains__)}
         if op.args[0] in recipes.changed and op.args[1] not in recipes.changed and results & differing:
             brought.append(op.args[1])
     if brought:
