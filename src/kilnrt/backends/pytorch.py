@@ -65,8 +65,10 @@ class TorchBackend(Backend):
     def build(self, region: Region, target: Target) -> TorchStep:
         graph, extracted = region.graph, region.extract()
         _move(extracted, graph.device, target.arrays.device)
+        # One setting holds for a whole graph, so a transformer's only convolution is exact too.
+        is_exact = target.device.type != "cpu" and not graph.allows_tf32()
         for node in extracted.find_nodes(op="call_function", target=aten.convolution.default):
-            if NO_TF32 in node.meta:
+            if NO_TF32 in node.meta or (is_exact and value(node).dtype == torch.float32):
                 node.target, node.args = torch_private.CONVOLUTION_WITH_FLAGS, (*node.args, False, False, True, False)
         on_host = [str(n.target) for n in extracted.nodes if is_weight(n) and value(n).device != graph.device]
         step = self._step(extracted, on_host, graph.weights.host, target)
