@@ -5,7 +5,7 @@ import json
 import pytest
 import torch
 from fused_cases import CASES, create
-from support import Function
+from support import Function, mlp
 from test_fused_large import Quantized, block
 from test_refit import Folding, changed
 from torch import nn
@@ -19,9 +19,12 @@ from kilnrt.compiled.refitting.deriving import Recipes
 from kilnrt.compiled.refitting.in_place import Slots
 from kilnrt.core.events import Events
 from kilnrt.core.options import Options
+from kilnrt.ir.nodes import aten
 from kilnrt.ir.packing import Packing
 from kilnrt.ir.serialize import encode_graph
 from kilnrt.planner.plan import split
+from kilnrt.quant.ranges import Range
+from kilnrt.quant.rewrite import quantize_layers
 from kilnrt.runtime.tensorrt_library import find_library
 
 CPU = torch.device("cpu")
@@ -57,6 +60,20 @@ def test_fused_constants(name):
     for offset, tensor in slots.items():
         packed[1][int(offset) :][: tensor.nbytes] = tensor.reshape(-1).contiguous().view(torch.uint8)
     assert not fixed and packed[0].equal(packed[1])
+
+
+def test_fused_constants_of_a_graph_that_is_quantised_after_settling():
+    """The weights that the quantised ones come from are let go only once the kernels are built."""
+    (region,) = regions(model := mlp(32), (torch.ones(4, 32),), "eager", None)
+    layers, found = region.graph.calls(aten.linear.default), Range(torch.ones(()), torch.rand(32) + 1)
+    graph = quantize_layers(region.graph, {layer.name: ("int8", found) for layer in layers})
+    (region,) = split(graph, "fused", Options(min_block_size=1)).regions
+    packed = (lowering := Lowering(region, Gpu(90, 132, 232448))).pack_constants(CPU)
+    graph.weights.settle([*graph.fx.nodes, *region.graph.fx.nodes])
+    slots, fixed = replayed(region, lowering.schedule.packing.saved(), model)
+    assert not fixed and torch.int8 in {tensor.dtype for tensor in slots.values()}
+    for offset, tensor in slots.items():
+        assert packed[int(offset) :][: tensor.nbytes].equal(tensor.flatten().contiguous().view(torch.uint8))
 
 
 def large():
