@@ -93,6 +93,7 @@ def test_what_does_not_fit_is_refused_and_nothing_is_written(device):
         ((good, np.broadcast_to(np.zeros((4, 16), "f"), (4, 16))), "writable"),
         ((good, x.clone().requires_grad_()), "requires gradients"),
         ((good, [0.0] * 64), "must be a tensor or an array"),
+        ((good, 0), "must be a tensor or an array, not int"),
         ((good, good), "shares memory"),
         ((wide[:4], wide[1:]), "'out.0', which shares memory with 'out.1'"),
         ((good, None, None), r"out must be a tuple with the items \[0, 1\]"),

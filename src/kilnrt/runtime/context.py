@@ -25,31 +25,27 @@ Deliver = Callable[[list[Any]], list[Any]]
 class Context:
     """Its calls take turns: on the host by `lock`, and on the GPU by an event.
 
-    `busy` and `caller` guide the pool's choice, and are read without the lock.
+    `busy` and `caller` guide the pool's choice, and are read without the lock. `graphs` has those that hold the whole
+    program.
     """
 
     def __init__(self, program: Program, arrays: Arrays, graph_limit: int) -> None:
-        self.arrays, self._graph_limit = arrays, graph_limit if arrays.gpu_id is not None else 0
+        self.program, self.arrays = program, arrays
         self.lock = threading.RLock()
         self.busy = False
         self.caller: tuple[int | None, object] = None, None
-        self._held: dict[str, Any] = {}
-        self.load(program)
+        self.replayers: list[Replayer] = []
+        self.graphs: dict[Sizes, CudaGraph] = {}
+        uses_graphs = graph_limit and arrays.gpu_id is not None
+        self._runner = self._with_graphs(graph_limit) if uses_graphs else Replayer(program, arrays, 0)
         if arrays.gpu_id is not None:
             flags = driver.CUevent_flags.CU_EVENT_DISABLE_TIMING
             self._finished, self._uploaded = (checked(driver.cuEventCreate(flags)) for _ in range(2))
             self._stream = int(checked(driver.cuStreamCreate(driver.CUstream_flags.CU_STREAM_NON_BLOCKING)))
-            self._inbound, self._outbound = self._held["staging"] = Staging(arrays.gpu_id), Staging(arrays.gpu_id)
+            self._inbound, self._outbound = Staging(arrays.gpu_id), Staging(arrays.gpu_id)
             self._uploading = False
-            weakref.finalize(self, _retire, self._finished, self._uploaded, self._stream, self._held).atexit = False
-
-    def load(self, program: Program) -> None:
-        """`graphs` has only those that hold the whole program."""
-        self.program = program
-        self.replayers: list[Replayer] = []
-        self.graphs: dict[Sizes, CudaGraph] = {}
-        runner = self._with_graphs() if self._graph_limit else Replayer(program, self.arrays, 0)
-        self._runner = self._held["runner"] = runner
+            held = self._runner, self._inbound, self._outbound
+            weakref.finalize(self, _retire, self._finished, self._uploaded, self._stream, held).atexit = False
 
     def is_idle(self) -> bool:
         finished = self.arrays.gpu_id is None or (not self.busy and not driver.cuEventQuery(self._finished)[0])
@@ -125,7 +121,7 @@ class Context:
 
     def _enter(self, caller: Any, stream: int | None) -> None:
         self.busy = True
-        if caller != self.caller:
+        if caller[0] or caller != self.caller:  # A new stream can get the handle of one that was destroyed.
             if stream is not None:
                 checked(driver.cuStreamWaitEvent(stream, self._finished, 0))
             self.caller = caller
@@ -135,9 +131,9 @@ class Context:
             driver.cuEventRecord(self._finished, stream)
         self.busy = False
 
-    def _with_graphs(self) -> Runnable:
+    def _with_graphs(self, limit: int) -> Runnable:
         """Each run of capturable steps becomes one graph, whatever back ends they come from."""
-        program, limit = self.program, self._graph_limit
+        program = self.program
         if all(instruction.capturable for instruction in program.instructions):
             self.replayers.append(whole := Replayer(program, self.arrays, limit))
             self.graphs = whole.graphs

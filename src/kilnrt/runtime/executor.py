@@ -124,14 +124,6 @@ class Executor:
             finally:
                 self._set_policy(afterwards or before)
 
-    def reset(self, program: Program | None = None) -> None:
-        """Drop every CUDA graph, and go on with `program` if one is given."""
-        with self.paused():
-            self.program = program or self.program
-            for number, context in enumerate(self.contexts):
-                context.load(self.program.twin() if number else self.program)
-            self._set_policy(self.policy)
-
     def _context_for(self, caller: tuple[int | None, object]) -> Context:
         for context in self.contexts:
             if context.caller == caller:

@@ -207,11 +207,9 @@ class Model:
     def _write(self, out: Sequence[Any] | None, written: list[Target], values: list[Any]) -> Sequence[Target | None]:
         """Nothing is written unless all fits. The program has finished with its inputs, so `out` may be one of them."""
         names, arrays = self.signature.result_names, self._arrays
-        chosen = [None] * len(names) if out is None else targets.outputs(names, out, arrays)
+        chosen = [None] * len(names) if out is None else targets.outputs(names, out, values, arrays)
         own = [target for target in chosen if target]
         results = [value for target, value in zip(chosen, values, strict=False) if target]
-        for target, value in zip(own, results, strict=True):
-            target.check(value, arrays)
         if own:
             targets.refuse_shared_memory(own + written)
         targets.write(own + written, results + values[len(names) :], arrays)

@@ -47,16 +47,20 @@ class Target(NamedTuple):
             )
 
 
-def outputs(names: Sequence[str], out: Sequence[Any], arrays: Arrays) -> list[Target | None]:
+def outputs(names: Sequence[str], out: Sequence[Any], values: list[Any], arrays: Arrays) -> list[Target | None]:
+    """The target of each result, which is known to fit."""
     if not isinstance(out, list | tuple) or len(out) != len(names):
         raise InputError(f"out must be a list with an array or None for each result: {', '.join(names)}.")
     targets: list[Target | None] = []
-    for name, leaf in zip(names, out, strict=True):
+    for name, leaf, value in zip(names, out, values, strict=False):
         name = f"out{name.removeprefix('result')}" if name.partition(".")[0] == "result" else f"out.{name}"
         if getattr(leaf, "requires_grad", False):
             raise InputError(f"{name!r} requires gradients, which a compiled model does not record.")
-        is_number = isinstance(leaf, int | float)  # An earlier result may have those in it.
-        targets.append(None if leaf is None or is_number else Target.of(name, leaf, arrays))
+        if leaf is None or (isinstance(leaf, int | float) and isinstance(value, int | float)):
+            targets.append(None)
+        else:
+            targets.append(target := Target.of(name, leaf, arrays))
+            target.check(value, arrays)
     return targets
 
 
