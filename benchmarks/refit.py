@@ -1,4 +1,4 @@
-"""The time to refit BERT-base, verification included, and how the result compares with a fresh compile.
+"""The time to refit BERT-base, verification included, and how the result compares with a plain, fresh compile.
 
 usage: python benchmarks/refit.py [--backend fused] [--model bert] [--time-budget SECONDS]
 """
