@@ -27,7 +27,7 @@ def error(found, wanted):
 def trained_on(model):
     other = copy.deepcopy(model)
     for parameter in other.parameters():
-        parameter.add_(torch.randn_like(parameter) * 0.01)
+        parameter.mul_(1 + torch.randn_like(parameter) * 0.1)
     return other
 
 
