@@ -48,7 +48,8 @@ def read(path: Path) -> ExportedModule:
 
 class _Archive:
     def __init__(self, archive: zipfile.ZipFile) -> None:
-        self._archive = archive
+        self._archive, self._reader = archive, container.Reader(archive)
+        self._storages: dict[str, memoryview] = {}
         self._folder = archive.namelist()[0].partition("/")[0]
         self._program = self._json("models/model.json")
         self._graph = self._program["graph_module"]["graph"]
@@ -123,21 +124,20 @@ class _Archive:
         return root
 
     def _tensor(self, member: str, meta: dict[str, Any]) -> torch.Tensor:
-        dtype, data = torch_constant(_DTYPES[meta["dtype"]]), bytearray(self._read(member))
+        if member not in self._storages:  # Tied weights share one.
+            self._storages[member] = self._reader.read(f"{self._folder}/{member}")
+        dtype, data = torch_constant(_DTYPES[meta["dtype"]]), self._storages[member]
         flat = torch.frombuffer(data, dtype=dtype) if data else torch.empty(0, dtype=dtype)
         shape, strides = ([item["as_int"] for item in meta[key]] for key in ("sizes", "strides"))
         tensor = flat.as_strided(shape, strides, meta["storage_offset"]["as_int"])
         return tensor.to(self._device if meta["device"]["type"] == self._main else "cpu")
 
     def _json(self, member: str) -> Any:
-        subject = f"{member} in {self._archive.filename}"
-        limits.FILE_JSON.require(self._archive.getinfo(f"{self._folder}/{member}").file_size, subject, CaptureError)
-        text = self._read(member)
+        name, subject = f"{self._folder}/{member}", f"{member} in {self._archive.filename}"
+        limits.FILE_JSON.require(self._reader.sizes[name], subject, CaptureError)
+        text = self._archive.read(name)
         limits.NODES.require(text.count(b'"target":'), subject, CaptureError)  # Parsing takes far longer.
         return container.parse(text, subject)
-
-    def _read(self, member: str) -> bytes:
-        return self._archive.read(f"{self._folder}/{member}")
 
 
 class _Translation:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import operator
 import re
+from functools import cache
 from typing import Any
 
 import torch
@@ -32,6 +33,7 @@ _TORCH_NAMESPACES = re.compile(
 )
 
 
+@cache
 def name_of(target: Any) -> str:
     """The name under which a file holds an op. Raises for one that no file may hold."""
     if isinstance(target, HigherOrderOperator):

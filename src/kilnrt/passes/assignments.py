@@ -72,7 +72,7 @@ def _assigned(graph: Graph, target: Node, source: Node, spans: list[tuple[int, i
 def _ramp(graph: Graph, node: Node) -> _Ramp | None:
     if is_weight(node):
         name = str(node.target)
-        return None if graph.weights.sources(name) else _ramp_of_values(graph.weights.evaluate(name))
+        return None if graph.weights.is_trained(name) else _ramp_of_values(graph.weights.evaluate(name))
     args: Any = node.args
     if is_op(node, aten.arange.default):
         return _Ramp(0, 1, 0 if _long_axes(value(node).shape) else None)

@@ -29,8 +29,8 @@ def fold_constants(graph: Graph, also: Container[Any] = ()) -> None:
 def varying_nodes(graph: Graph) -> set[Node]:
     """Those whose value the inputs or a state dict can change."""
 
-    def varies(node: Node) -> Any:
-        return graph.weights.sources(str(node.target)) if is_weight(node) else not is_aten(node) or is_random(node)
+    def varies(node: Node) -> bool:
+        return graph.weights.is_trained(str(node.target)) if is_weight(node) else not is_aten(node) or is_random(node)
 
     return descendants(graph.fx.nodes, varies)
 

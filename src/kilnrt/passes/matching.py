@@ -37,7 +37,7 @@ def number(graph: Graph, item: Any, relied_on: bool = True) -> float | None:
     """
     if is_weight(item) and value(item).numel() == 1 and not value(item).is_complex():
         weights, name = graph.weights, str(item.target)
-        if weights.catalog.structure is None and weights.sources(name):
+        if weights.catalog.structure is None and weights.is_trained(name):
             return None
         return float((weights.evaluate if relied_on else weights.peek)(name))
     return float(item) if isinstance(item, int | float) else None
