@@ -5,7 +5,6 @@ from __future__ import annotations
 import time
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import torch
@@ -111,17 +110,15 @@ def _write(model: CompiledModel, writes: list[in_place.Write], contents: Content
             for write in writes:
                 begun.append(write)
                 write.apply()
-            verified = list(
-                map(partial(checks.verify, run=executor.run, device=model.device.to_torch()), checks.checks)
-            )
+            verified = [checks.verify(check, executor.run, model.device.to_torch()) for check in checks.checks]
+            report = replace(contents.report, reference=checks.reference, checks=verified)
+            model.replace(replace(contents, report=report, checks=checks.storable()), executor)
             begun = []
         except VerificationError as error:
             return f"writing over its weights failed ({summary(error)})"
         finally:
             for write in reversed(begun):
                 write.undo()
-        report = replace(contents.report, reference=checks.reference, checks=verified)
-        model.replace(replace(contents, report=report, checks=checks.storable()), executor)
     return None
 
 

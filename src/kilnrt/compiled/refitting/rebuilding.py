@@ -12,6 +12,7 @@ from kilnrt.backends.base import Target
 from kilnrt.compiled import compiling
 from kilnrt.compiled.model import CompiledModel
 from kilnrt.compiled.saving import Contents
+from kilnrt.core.calibration import Calibration
 from kilnrt.core.errors import BuildError, CaptureError, RefitError, VerificationError
 from kilnrt.core.inputs import Input
 from kilnrt.core.options import BACKENDS
@@ -38,6 +39,8 @@ def from_graph(model: CompiledModel, contents: Contents, reason: str, target: Ta
 def from_source(model: CompiledModel, source: Model, data: Any, target: Target) -> None:
     """For a model file whose code differs in a number. It is compiled for the same inputs, with the same options."""
     started, own, options = time.perf_counter(), model.signature, target.options
+    if isinstance(options.calibration, Calibration):  # Saved scales are those of the old weights.
+        options = replace(options, calibration=replace(options.calibration, load=None, save=None))
     dims: dict[Any, Any] = {dim.name: dim for dim in own.dims}
     inputs = {}
     for spec, fill in zip(own.inputs, model.contents.checks.fills, strict=True):
