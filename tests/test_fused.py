@@ -156,7 +156,8 @@ def test_an_op_that_pytorch_runs_faster_is_left_to_it(monkeypatch):
 def test_tiles_are_tuned_once_and_loading_compiles_nothing(tmp_path):
     (model, (shape,)), stages = create("gated", 0), []
     x = torch.randn(2, *shape).cuda().half()
-    for _ in range(2):
+    for _ in range(2):  # With other weights, or the whole program would come from the cache.
+        next(model.parameters()).data.mul_(2)
         fast = kilnrt.compile(model.cuda().half(), (x,), backends=["fused"], cache=tmp_path, on_event=stages.append)
     fast.save(tmp_path / "model.kiln")
     assert kilnrt.load(tmp_path / "model.kiln", on_event=stages.append)(x).equal(fast(x))

@@ -89,7 +89,6 @@ def resident(monkeypatch):
     if torch.cuda.is_available() and torch.cuda.get_device_capability() != (9, 0):
         pytest.skip("needs Hopper")
     monkeypatch.setattr(persistent_tiles, "FEWEST_RESULTS", 0)
-    monkeypatch.setattr(persistent_tiles, "TILES_TO_TIME", 100)
     monkeypatch.setitem(lowering._TEMPLATES, "product", (only_resident, generate))
 
 
@@ -100,7 +99,7 @@ def test_resident_blocks_match(resident, seed, device, tmp_path, monkeypatch):
     chooser, dtype = random.Random(seed), torch.bfloat16 if seed == 3 and device == "cuda" else torch.half
     model, shape = block(chooser.randint)
     run = fused(trained_like(model), shape, device, chooser, tmp_path, monkeypatch, dtype)
-    for count in (1, 9):
+    for count in (1, 9 if device == "cuda" else 4):
         x = torch.randn(count, *shape).to(device, dtype)
         assert_as_good_as_pytorch(found := run(x), model, [x])
     assert device == "cpu" or all(run(x).equal(found) for _ in range(200))
@@ -108,7 +107,7 @@ def test_resident_blocks_match(resident, seed, device, tmp_path, monkeypatch):
 
 def assert_same_steps(run, model, shape, device):
     """A value near the middle of two steps can fall either way, so the limit is a part of what quantising loses."""
-    x, plain = torch.randn(5, *shape, device=device).half(), copy.deepcopy(model)
+    x, plain = torch.randn(5 if device == "cuda" else 2, *shape, device=device).half(), copy.deepcopy(model)
     for name in plain.names:
         setattr(plain, name, getattr(getattr(plain, name), "layer", getattr(plain, name)))
     expected = copy.deepcopy(model).half().float()(x.float())

@@ -48,12 +48,13 @@ def candidates(schedule: Schedule, task: Task, gpu: Gpu) -> list[Tile]:
     if usual_count(graph, shape[:3]) <= 64 * gpu.processors:
         settings = [(64, 256, 4, 2), (32, 256, 4, 2), (16, 256, 4, 2), (64, 64, 4, 4)]
     else:
-        settings = [(64, 64, 4, 2), (64, 32, 4, 3), (128, 32, 4, 3), (128, 128, 8, 2), (64, 128, 4, 2)]
+        settings = [(128, 32, 4, 3), (64, 32, 4, 3), (128, 64, 8, 3), (128, 128, 8, 2), (64, 128, 4, 2), (64, 64, 4, 2)]
     tiles = [Tile(rows, min(columns, keys, most), 0, warps, stages) for rows, columns, warps, stages in settings]
     if isinstance(count := graph.shape(key)[2], int) and not arguments(task.node)["is_causal"]:
         # A few keys past the last whole tile get a narrow step of their own, and the loop then needs no mask.
-        ragged = [tile for tile in tiles if count > tile.columns and 0 < count % tile.columns <= tile.columns // 2]
-        tiles += [replace(tile, depth=power_of_two(max(count % tile.columns, 16))) for tile in ragged]
+        for number, tile in enumerate(tiles):
+            if count > tile.columns and 0 < count % tile.columns <= tile.columns // 2:
+                tiles[number] = replace(tile, depth=power_of_two(max(count % tile.columns, 16)))
     return list(dict.fromkeys(tiles))
 
 
@@ -104,8 +105,7 @@ def generate(schedule: Schedule, task: Task, tile: Tile, gpu: Gpu) -> Kernel:
     one_step = isinstance(keys, int) and keys <= tile.columns
     stops_early = given["is_causal"] and not one_step and part
     end = let("tl.minimum({}, {})", keys, (part + 1) * tile.rows) if stops_early else looped
-    kernel = writer.finish(
+    return writer.finish(
         _TEMPLATE, product([batch, heads, down]), tile.warps, tile.stages, rows=tile.rows, columns=tile.columns,
         width=padded, end=end, **steps,
     )  # fmt: skip
-    return replace(kernel, registers=tile.registers)

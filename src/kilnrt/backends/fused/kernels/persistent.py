@@ -9,20 +9,17 @@ the weights' rows in an order that makes those pairs neighbours, and the epilogu
 
 from __future__ import annotations
 
-import re
 from dataclasses import replace
 from typing import Any
 
 from kilnrt.backends.fused.kernels.gluon import function_of, in_gluon
 from kilnrt.backends.fused.kernels.product import Accumulator, Generator
-from kilnrt.backends.fused.source import COLUMNS, DATA, LATE, TYPES, WEIGHT, Kernel, Term, product
-from kilnrt.backends.fused.tasks import Task
+from kilnrt.backends.fused.kernels.strips import Order, strip_width
+from kilnrt.backends.fused.source import LATE, TYPES, Kernel, Term, product
 
-REGISTERS = {2: 240, 3: 160}
+REGISTERS = {2: 232, 3: 160}
 """For each thread, by the number of teams."""
-STRIP = 64
-"""The epilogue takes this many columns at a time."""
-_LOADER_REGISTERS, _WORKING_REGISTERS = 24, 48
+_LOADER_REGISTERS, _WORKING_REGISTERS = 32, 64
 _EARLY_STEPS = 3  # More would hold up the first input where a block starts late.
 
 _TEAM = """
@@ -41,7 +38,6 @@ for count in range({first}, tl.cdiv({tiles} - tl.program_id(0), tl.num_programs(
         mbarrier.arrive(empty.index((place + {slots} - {pending}) % {slots}), pred=step >= {pending})
     {give_turn}
     {drain}
-    {strips}
     {after}
 """
 _LOADER_AND_KERNEL = """
@@ -93,10 +89,6 @@ def kernel({parameters}):
         mbarrier.init(turn.index(team), count=1)
     tl.warp_specialize([{parts}, (load, ({arguments}))], {warps}, {registers})
 """
-
-
-def strip_width(task: Task) -> int:
-    return max(STRIP, task.sums.group if task.sums else 0)
 
 
 class Persistent(Generator):
@@ -173,13 +165,16 @@ class Persistent(Generator):
     def _summation(self) -> dict[str, Any]:
         tile, shape, rows = self.tile, self.product, self._band_rows
         sums = ", ".join(f"all_{piece}" for piece in self.accumulators)
+        # Several instructions share one read of the input if it is in registers. Those must then wait for
+        # each step to end, which costs nothing while other teams multiply.
+        pending = 1 if tile.turns or len(self.accumulators) == 1 else 0
         zeros, multiply = [], []
         for piece in self.accumulators:
             layout = f"tl.NVMMADistributedLayout([3, 0], [4, 1], [16, {piece.columns}, {32 // shape.dtype.itemsize}])"
             zeros.append(f"all_{piece} = tl.zeros(({rows}, {piece.columns}), {self.sum_type}, {layout})")
             slot = "step" if tile.keeps else f"place % {tile.stages}"
             right = f"weights_{piece}.index({slot}).reshape(({piece.columns}, {tile.depth})).permute((1, 0))"
-            if tile.registers:
+            if not pending:
                 operand = f"tl.DotOperandLayout(0, {layout}, {4 // shape.dtype.itemsize})"
                 first = piece is self.accumulators[0]
                 multiply.append(
@@ -187,7 +182,6 @@ class Persistent(Generator):
                 )
             multiply.append(f"all_{piece} = warpgroup_mma(left, {right}, all_{piece}, is_async=True)")
         last = f"empty.index((count * {self.steps} + {self.steps - 1}) % {tile.stages})"
-        pending = 0 if tile.registers else 1
         turns = {
             "first": "team", "stride": tile.teams, "band": 0,
             "take_turn": f"mbarrier.wait(turn.index(team), (count // {tile.teams} + (team == 0)) % 2)",
@@ -200,45 +194,26 @@ class Persistent(Generator):
         }  # fmt: skip
 
     def _epilogues(self) -> dict[str, str]:
-        """Each load is issued as early as the registers allow, since a team has nothing else to do while it waits."""
-        width, halves, writer = strip_width(self.task), len(self.task.accumulators), self.writer
-        splitting, ends = [], []
-        for piece in self.accumulators:
-            splitting += _split(f"all_{piece}", piece, width)
-        for left in range(0, self.tile.columns, width):
-            self._epilogue(Accumulator(0, left, width))
-            ends.append(len(writer.statements))
-        order = _Order(writer.statements)
-        strips = [writer.statements[start:end] for start, end in zip([0, *ends], ends, strict=False)]
-        per_strip = self._band_rows * width * halves // (32 * self.tile.warps)
-        free = REGISTERS[self.tile.teams] - _WORKING_REGISTERS - per_strip * len(strips)
-        loads = [
-            (number, term) for number, strip in enumerate(strips) for text, term in strip if _is_wide_load(text, term)
-        ]
-
-        def cost(term: Term) -> int:
-            rows = self._band_rows // 32 if DATA in term.tags else 1
-            return rows * width // 4 * writer.loaded[term.name].itemsize // 4
-
-        # What a whole row shares, such as a norm's statistics, takes few registers once it is known.
-        before = order.up_to(term for _, term in strips[0] if DATA in term.tags and not term.tags & {COLUMNS, LATE})
-        after: list[str] = []
-        waiting = sorted(loads, key=lambda load: load[0] + (DATA not in load[1].tags))
-        for number, strip in enumerate(strips):
-            for load in list(waiting):
-                if cost(load[1]) <= free:
-                    (after if number else before).extend(order.up_to([load[1]]))
-                    free -= cost(load[1])
-                    waiting.remove(load)
-            own = [load for load in loads if load[0] == number]
-            after += order.up_to([*(term for _, term in own), *(term for text, term in strip if "tl.store" in text)])
-            free += per_strip + sum(cost(load[1]) for load in own if load not in waiting)
-            waiting = [load for load in waiting if load not in own]
-        return {"before": "\n".join(before), "strips": "\n".join(splitting), "after": "\n".join(after)}
-
-
-def _is_wide_load(text: str, term: Term) -> bool:
-    return text.startswith("tl.load") and COLUMNS in term.tags and bool(term.tags & {DATA, WEIGHT})
+        width, writer, rows = strip_width(self.task), self.writer, self._band_rows // 32
+        lefts, halves = range(0, self.tile.columns, width), range(len(self.task.accumulators))
+        after = [line for piece in self.accumulators for line in _split(f"all_{piece}", piece, width)]
+        if self.tile.rolls:
+            self._epilogue(Accumulator(0, 0, width), writer.given("strip", LATE) * width)
+            before = (order := Order(writer)).of_rows()
+            moves = [f"sum{half}_{left - width} = sum{half}_{left}" for left in lefts[1:] for half in halves]
+            after.append(f"for strip in range({len(lefts)}):")
+            after += [f"    {line}" for line in order.of_strip(writer.statements) + moves]
+        else:
+            strips = []
+            for left in lefts:
+                known = len(writer.statements)
+                self._epilogue(Accumulator(0, left, width))
+                strips.append(writer.statements[known:])
+            before, sums = (order := Order(writer)).of_rows(), rows * width // 4 * len(halves)
+            free = REGISTERS[self.tile.teams] - _WORKING_REGISTERS - sums * len(strips)
+            early, *rest = order.ahead(strips, rows, width // 4, free, sums)
+            before, after = before + early, after + [line for part in rest for line in part]
+        return {"before": "\n".join(before), "after": "\n".join(after)}
 
 
 def _split(name: str, piece: Accumulator, width: int) -> list[str]:
@@ -247,19 +222,3 @@ def _split(name: str, piece: Accumulator, width: int) -> list[str]:
     half = piece.columns // 2
     parts = {f"{name}{side}": replace(piece, left=piece.left + side * half, columns=half) for side in (0, 1)}
     return [f"{', '.join(parts)} = halves({name})", *(line for part in parts.items() for line in _split(*part, width))]
-
-
-class _Order:
-    """Gives out each statement once, after those that it needs."""
-
-    def __init__(self, statements: list[tuple[str, Term]]) -> None:
-        self._left = {term.name: text for text, term in statements}
-
-    def up_to(self, terms: Any) -> list[str]:
-        return [line for term in terms for line in self._lines(term.name)]
-
-    def _lines(self, name: str) -> list[str]:
-        if (text := self._left.pop(name, None)) is None:
-            return []
-        needed = [line for other in re.findall(r"\bv\d+\b", text) for line in self._lines(other)]
-        return [*needed, text if text.startswith("tl.store") else f"{name} = {text}"]

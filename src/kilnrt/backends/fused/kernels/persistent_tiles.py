@@ -4,35 +4,40 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+import torch
+
 from kilnrt.backends.fused.kernels.operands import Product
-from kilnrt.backends.fused.kernels.persistent import strip_width
 from kilnrt.backends.fused.kernels.product import pieces
+from kilnrt.backends.fused.kernels.strips import strip_width
 from kilnrt.backends.fused.kernels.tiles import Gpu, Tile
 from kilnrt.backends.fused.source import ceil_div
 from kilnrt.backends.fused.tasks import Task
 
-TILES_TO_TIME = 40
 FEWEST_RESULTS = 64 * 128
 """For each multiprocessor. A smaller product is bound by latency, which the other templates hide better."""
-# Each is a team's rows and columns, and the number of teams. Its sums must leave registers for the epilogue.
-_TEAMS = [(128, 128, 2), (64, 256, 2), (64, 128, 3), (64, 192, 2), (64, 192, 3), (128, 64, 3)]
-_STEP_BYTES, _RESERVED_BYTES, _FEWEST_SLOTS, _MOST_SLOTS = 128, 2048, 3, 12
+
+# Rows, columns, teams, and whether they take turns. Other shapes were slower on every product tried.
+_SHAPES = [
+    (128, 128, 2, True), (64, 256, 2, True), (64, 192, 2, True), (64, 128, 3, True),
+    (128, 192, 2, False), (192, 192, 3, False),
+]  # fmt: skip
+_STEP_BYTES, _RESERVED_BYTES, _FEWEST_SLOTS, _MOST_SLOTS = 128, 2048, 4, 12
+_WIDEST_INT8 = 192  # Triton has no instruction for 256 columns of integers.
 
 
 def candidates(product: Product, task: Task, height: int, gpu: Gpu) -> list[Tile]:
     halves, depth = len(task.accumulators), _STEP_BYTES // product.dtype.itemsize
-    steps, tiles = ceil_div(product.depth, depth), []
     if product.width % 64 or height * product.width * halves < FEWEST_RESULTS * gpu.processors:
         return []
-    for rows, wide, teams in _TEAMS:
-        columns = wide // halves
-        if columns > product.width or pieces(columns)[-1][1] % strip_width(task):
+    tiles = []
+    for rows, wide, teams, turns in _SHAPES:
+        columns, room = wide // halves, (gpu.shared_bytes - _RESERVED_BYTES) // _STEP_BYTES
+        widest = min(product.width, _WIDEST_INT8 if product.dtype == torch.int8 else columns)
+        if columns > widest or pieces(columns)[-1][1] % strip_width(task):
             continue
-        for turns, keeps in ((True, True), (True, False), (False, False)):
-            total = rows if turns else rows * teams
-            room = gpu.shared_bytes - _RESERVED_BYTES - keeps * wide * steps * _STEP_BYTES
-            slots = min(room // ((total + wide * (not keeps)) * _STEP_BYTES), _MOST_SLOTS)
-            if slots >= _FEWEST_SLOTS and not (keeps and ceil_div(product.width, columns) > gpu.processors):
-                tiles.append(Tile(total, columns, depth, 4, slots, teams=teams, turns=turns, keeps=keeps))
-    tiles += [replace(tile, registers=1) for tile in tiles if tile.columns == 192 and not tile.turns]
-    return tiles[:TILES_TO_TIME]
+        beside_weights = (room - wide * ceil_div(product.depth, depth)) // rows
+        keeps = turns and beside_weights >= _FEWEST_SLOTS and ceil_div(product.width, columns) <= gpu.processors
+        slots = min(beside_weights if keeps else room // (rows + wide), _MOST_SLOTS)
+        if keeps or rows + wide > 192:  # A small tile that reads both sides anew waits for L2.
+            tiles.append(Tile(rows, columns, depth, 4, slots, teams=teams, turns=turns, keeps=keeps))
+    return tiles + [replace(tile, rolls=True) for tile in tiles if task.chain and tile.columns > strip_width(task)]

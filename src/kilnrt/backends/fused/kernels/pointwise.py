@@ -26,7 +26,7 @@ def candidates(schedule: Schedule, task: Task, gpu: Gpu) -> list[Tile]:
         return [Tile(max(512 // columns, 1), columns, warps=min(max(columns // size, 2), 32)) for size in (512, 1024)]
     widths = [columns for columns in (256, 128, 64, 32, 16, 8, 4, 2, 1) if columns >= narrowest]
     columns = min(widths, key=lambda columns: ceil_div(width, columns) * columns)
-    elements = (512, 256) if count < 4096 * gpu.processors else (2048, 1024, 4096)
+    elements = (512, 256) if count < 4096 * gpu.processors else (4096, 2048, 1024)
     return [Tile(size // columns, columns, warps=min(size // 256, 4)) for size in elements]
 
 

@@ -156,8 +156,8 @@ class Generator:
     def _rows(self, *tags: str) -> Term:
         return self.writer.rows(self.first_row, self.tile.rows, self.writer.size(self.row_count), *tags)
 
-    def _epilogue(self, piece: Accumulator) -> None:
-        first, width = piece.left, piece.columns
+    def _epilogue(self, piece: Accumulator, shift: Index = 0) -> None:
+        first, width = piece.left + shift, piece.columns
         task, tile, shape, values, writer = self.task, self.tile, self.product, self.values, self.writer
         results = tile.rows * tile.columns * len(task.accumulators) // (32 * tile.warps)
         tags = () if results <= _EARLY_ELEMENTS or tile.teams else (LATE,)

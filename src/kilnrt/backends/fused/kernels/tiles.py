@@ -32,7 +32,7 @@ class Tile:
     the input.
 
     With `teams`, a block stays resident and loops over tiles. Its teams of warps share each tile, or take `turns`.
-    It `keeps` its weights on chip if it stays in one column of tiles.
+    It `keeps` its weights on chip if it stays in one column of tiles. An epilogue that `rolls` is a loop.
     """
 
     rows: int
@@ -48,6 +48,7 @@ class Tile:
     teams: int = 0
     turns: bool = False
     keeps: bool = False
+    rolls: bool = False
 
 
 def write(
