@@ -367,7 +367,8 @@ def test_from_another_onnx_file(tmp_path):
         fast.refit({"zoom": torch.tensor([1.0, 1, 3, 3])})
     cases = [({"prefix": "renamed/"}, None), ({"zoom": 3}, "'zoom'"), ({"zoom": 3, "gain": 5}, "constants")]
     for seed, (settings, reason) in enumerate([*cases, ({"zoom": 3, "gain": 5}, None)], 1):
-        report = fast.refit(path := onnx_file(tmp_path / f"{seed}.onnx", seed, **settings))
+        data = iter([(x,)]) if seed == 3 else None
+        report = fast.refit(path := onnx_file(tmp_path / f"{seed}.onnx", seed, **settings), data=data)
         assert reason in report.rebuilt if reason else report.rebuilt is None
         assert_close(fast(x), onnxruntime.InferenceSession(path).run(None, {"x0": x})[0])
 

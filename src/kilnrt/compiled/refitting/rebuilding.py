@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
@@ -16,6 +17,7 @@ from kilnrt.core.calibration import Calibration
 from kilnrt.core.errors import BuildError, CaptureError, RefitError, VerificationError
 from kilnrt.core.inputs import Input
 from kilnrt.core.options import BACKENDS
+from kilnrt.frontends.batches import is_batches
 from kilnrt.frontends.imported.graph import Model
 from kilnrt.ir.serialize import decode_graph
 from kilnrt.reports.report import Report
@@ -42,7 +44,7 @@ def from_source(model: CompiledModel, source: Model, data: Any, target: Target) 
     if isinstance(options.calibration, Calibration):  # Saved scales are those of the old weights.
         options = replace(options, calibration=replace(options.calibration, load=None, save=None))
     dims: dict[Any, Any] = {dim.name: dim for dim in own.dims}
-    inputs = {}
+    inputs: Any = {}
     for spec, fill in zip(own.inputs, model.contents.checks.fills, strict=True):
         shape, holds = ([dims.get(item, item) for item in items or ()] for items in (spec.shape, spec.holds))
         if spec.holds is not None:
@@ -51,6 +53,9 @@ def from_source(model: CompiledModel, source: Model, data: Any, target: Target) 
             inputs[spec.name] = Input(
                 shape, spec.dtype, values=(fill.low, fill.high) if fill.kind == "uniform" else None
             )
+    if is_batches(data) and (first := next(rest := iter(data), None)) is not None:
+        data = itertools.chain([first], rest)
+        inputs = inputs if isinstance(first, Mapping) else list(inputs.values())  # They must have one form.
     with _refusing():
         prepared = compiling.prepare(source, inputs, None, model.device, options, target.events, data)
         built = compiling.compile_prepared(prepared, options, target.events, started)
