@@ -148,7 +148,7 @@ def command_line(description):
 
 def main():
     from models import FURTHER_ROWS, MAIN_ROWS
-    from runners import DEFAULT_RUNNERS, MAX_AUTOTUNE_ROWS, RUNNERS
+    from runners import AUTO_ROWS, DEFAULT_RUNNERS, MAX_AUTOTUNE_ROWS, RUNNERS
 
     parser = command_line(__doc__)
     parser.add_argument("rows", nargs="*", help="such as bert:1; the default is all twelve")
@@ -156,7 +156,8 @@ def main():
     arguments = parser.parse_args()
     rows = [(row.split(":")[0], int(row.split(":")[1])) for row in arguments.rows] or MAIN_ROWS + FURTHER_ROWS
     runners = arguments.runners or DEFAULT_RUNNERS + ["other-tensorrt-onnx"] * bool(arguments.other_tensorrt)
-    slow = [(*row, "torch-compile-max") for row in rows if row in MAX_AUTOTUNE_ROWS and not arguments.runners]
+    extras = {} if arguments.runners else {"torch-compile-max": MAX_AUTOTUNE_ROWS, "kilnrt-auto": AUTO_ROWS}
+    slow = [(*row, runner) for runner, own in extras.items() for row in rows if row in own]
     measure(prepare, slow + [(*row, runner) for runner in runners for row in rows], arguments)
 
 

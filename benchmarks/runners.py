@@ -10,16 +10,23 @@ import kilnrt
 from kilnrt.core.events import PhaseFinished, PhaseStarted
 
 _TIMING = filelock.FileLock(Path(tempfile.gettempdir()) / "kilnrt-benchmark.lock")
+_STOPWATCH_STAGES = ("tune kernels", "time plans", "time precisions")
 
 
 def _take_turns(event):
     """Compilations run side by side, but only one at a time may use the GPU as a stopwatch."""
-    if isinstance(event, PhaseStarted | PhaseFinished) and event.name in ("tune kernels", "time plans"):
+    if isinstance(event, PhaseStarted | PhaseFinished) and event.name in _STOPWATCH_STAGES:
         _TIMING.acquire() if isinstance(event, PhaseStarted) else _TIMING.release()
 
 
 def compiled(**options):
     return lambda model, *inputs: kilnrt.compile(model, inputs, cache=False, on_event=_take_turns, **options)
+
+
+def auto(model, x):
+    """With the default tolerance, on batches that are drawn as the benchmark's are."""
+    data = [(torch.randn_like(x) if x.is_floating_point() else torch.randint_like(x, 30000),) for _ in range(4)]
+    return compiled(precision="auto", data=data, backends=["fused", "eager"])(model, x)
 
 
 def _graphed(function, *examples):
@@ -92,6 +99,7 @@ def parsed(onnx_bytes, *examples):
 
 RUNNERS = {
     "kilnrt": compiled(),
+    "kilnrt-auto": auto,
     "kilnrt-fused": compiled(backends="fused"),
     "kilnrt-tensorrt": compiled(backends="tensorrt"),
     "eager-graph": eager_graph,
@@ -103,3 +111,4 @@ RUNNERS = {
 DEFAULT_RUNNERS = ["kilnrt", "eager-graph", "torch-compile", "tensorrt-onnx"]
 # max-autotune takes minutes to compile, and has been seen to help on this row alone.
 MAX_AUTOTUNE_ROWS = [("bert", 1)]
+AUTO_ROWS = [("bert", 32), ("vit_b_16", 32)]

@@ -18,7 +18,7 @@ OPERATIONS, BYTES = 790e9, 4.3e9
 
 def main(plot, *files):
     results = [result for file in files for result in json.loads(Path(file).read_text())]
-    speedups = {}
+    speedups, quantized = {}, []
     for key, group in itertools.groupby(results, lambda result: (result["model"], result["batch"])):
         row = {result["runner"]: result for result in group}
         ours = row["kilnrt"]
@@ -29,6 +29,12 @@ def main(plot, *files):
         cells = [*key, *(f"{row[runner]['ms']:.3f}" for runner in (*PEERS, "kilnrt")), f"**{speedups[key]:.2f}**"]
         cells += [f"{row[runner]['error']:.4f}" for runner in ("kilnrt", "eager-graph", "tensorrt-onnx")]
         print("|", " | ".join(map(str, cells)), f"| {ours['ms'] / limits[bound]:.1f} ({bound}) |")
+        if auto := row.get("kilnrt-auto"):
+            gain = ours["ms"] / auto["ms"]
+            cells = [*key, auto["report"]["precision"], f"{auto['ms']:.3f}", f"**{speedups[key] * gain:.2f}**"]
+            quantized.append([*cells, f"{gain:.2f}", f"{auto['error']:.3f}"])
+    for cells in quantized:
+        print("|", " | ".join(map(str, cells)), "|")
     for batch in sorted({batch for _, batch in speedups}):
         print(f"Batch {batch}: {statistics.geometric_mean(s for key, s in speedups.items() if key[1] == batch):.2f}")
 
