@@ -31,17 +31,19 @@ def has_library_ops(graph: Graph) -> bool:
 
 def compare_with_libraries(lowering: Lowering, step: KernelStep, stopwatch: Stopwatch) -> None:
     """Marks the nodes. A kernel's time is what launching it twice adds to the region."""
-    graph, launches = lowering.region.graph, step.layout.launches
+    graph = lowering.region.graph
     for number, family in enumerate(lowering.families):
-        node, count = family.tasks[0].node, len(family.tasks)
+        node, launches = family.tasks[0].node, step.layout.launches[lowering.surroundings(family)]
         if family.tasks[0].kind not in ("product", "attention") or LIBRARY_WINS in node.meta:
             continue
         doubled = tuple(launch for launch in launches for _ in range(1 + (launch.binary == number)))
-        twice = KernelStep(replace(step.layout, launches=doubled), step.binaries, step.constants, step.arrays)
-        plain_ms, twice_ms = stopwatch.times([step, twice])
+        layouts = [replace(step.layout, launches=chosen) for chosen in (launches, doubled)]
+        plain_ms, twice_ms = stopwatch.times(
+            [KernelStep(it, step.binaries, step.constants, step.arrays) for it in layouts]
+        )
         if plain_ms < _SHORTEST_REGION_MS:
             return
-        ours, wins = (twice_ms - plain_ms) / count, False
+        ours, wins = (twice_ms - plain_ms) / (len(doubled) - len(launches)), False
         if ours > 4 * _LOST_MS:
             theirs = stopwatch.times([_Repeated(graph, node, stopwatch.device)])[0] / _Repeated.TIMES
             log.debug("%s: %.4f ms, and %.4f ms in PyTorch", where(node), ours, theirs)

@@ -25,6 +25,7 @@ from kilnrt.runtime.engine import Binding
 from kilnrt.runtime.kernels import KernelLayout, Launch
 
 _ALIGNMENT = 256
+_MAX_TIMED = 512
 _MAX_PREFETCH_BYTES = 12 << 20  # More would push the activations out of L2.
 
 
@@ -67,6 +68,7 @@ class Lowering:
                 (family, dict(zip(family.kernels[family.tiles[0]].buffers, kernel.buffers, strict=True)))
             )
         self.families = list(families.values())
+        self._firsts = {family: number for number, (family, _) in reversed(list(enumerate(self._members)))}
         self._outline, self._ops = outline(region), list(map(self._computed_by, self.schedule.tasks))
 
     def kernel(self, family: Family, tile: Tile) -> Kernel:
@@ -74,13 +76,17 @@ class Lowering:
             family.kernels[tile] = self._generate(family.tasks[0], tile)
         return family.kernels[tile]
 
-    def assemble(self, tiles: Mapping[Family, Tile]) -> KernelLayout:
+    def surroundings(self, family: Family) -> slice:
+        """The launches to time a family in: all of them, unless the region is very long."""
+        start = max(min(self._firsts[family] - _MAX_TIMED // 2, len(self._members) - _MAX_TIMED), 0)
+        return slice(start, start + _MAX_TIMED)
+
+    def assemble(self, tiles: Mapping[Family, Tile], part: slice = slice(None)) -> KernelLayout:
         """The layout, whose binaries are the families' in order."""
         region, graph = self.region, self.region.graph
-        kernels = [self.kernel(family, tiles[family]) for family, _ in self._members]
-        used = [
-            [own.get(b, b) for b in kernel.buffers] for kernel, (_, own) in zip(kernels, self._members, strict=True)
-        ]
+        members, fetched, computed = self._members[part], self._ahead[part], self._ops[part]
+        kernels = [self.kernel(family, tiles[family]) for family, _ in members]
+        used = [[own.get(b, b) for b in kernel.buffers] for kernel, (_, own) in zip(kernels, members, strict=True)]
         borders = [self.schedule.stored[node].buffer for node in (*region.inputs, *region.outputs)]
         everything = dict.fromkeys([*borders, *self._offsets, *(buffer for buffers in used for buffer in buffers)])
         numbers = {buffer: number for number, buffer in enumerate(everything)}
@@ -94,7 +100,7 @@ class Lowering:
             ),
             launches=tuple(
                 Launch(positions[f], tuple(map(numbers.__getitem__, own)), ahead, k.sizes, k.matrices, k.blocks, ops)
-                for (f, _), k, own, ahead, ops in zip(self._members, kernels, used, self._ahead, self._ops, strict=True)
+                for (f, _), k, own, ahead, ops in zip(members, kernels, used, fetched, computed, strict=True)
             ),
             overlap=is_hopper_or_later(self.gpu.capability),
             outline=self._outline,

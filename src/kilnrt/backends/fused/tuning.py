@@ -45,7 +45,8 @@ class Tuner:
             for done, family in enumerate(open_families * 2, 1):
                 if time.perf_counter() > self._target.deadline:
                     break
-                times = stopwatch.times([self._step(choice | {family: tile}) for tile in options[family]])
+                part = self._lowering.surroundings(family)
+                times = stopwatch.times([self._step(choice | {family: tile}, part) for tile in options[family]])
                 ranked = sorted(zip(times, options[family], strict=True), key=lambda pair: pair[0])
                 log.debug("%s x%d: %s", where(family.tasks[0].node), len(family.tasks), ranked)
                 choice[family], options[family] = ranked[0][1], [tile for _, tile in ranked[:_RUNNERS_UP]]
@@ -85,6 +86,6 @@ class Tuner:
                 raise BuildError(f"The kernel for {where(family.tasks[0].node)} does not compile: {reason}")
         return usable
 
-    def _step(self, choice: dict[Family, Tile]) -> KernelStep:
+    def _step(self, choice: dict[Family, Tile], part: slice = slice(None)) -> KernelStep:
         binaries = [self._binaries[family, choice[family]] for family in self._lowering.families]
-        return KernelStep(self._lowering.assemble(choice), binaries, self._constants, self._target.arrays)
+        return KernelStep(self._lowering.assemble(choice, part), binaries, self._constants, self._target.arrays)
