@@ -18,13 +18,13 @@ _SMALLEST_SCALE = 1e-12
 
 def nearest(steps: Tensor, format: str) -> Tensor:
     steps = steps.clamp(*RANGES[format])
-    return steps.round() if format == "int8" else steps.to(torch.float8_e4m3fn).float()
+    return steps.round_() if format == "int8" else steps.to(torch.float8_e4m3fn).float()
 
 
 @torch.library.custom_op("kilnrt_quant::quantize_dequantize", mutates_args=())
 def quantize_dequantize(x: Tensor, scale: Tensor, format: str) -> Tensor:
     """Rounds halves to even and saturates. `scale` is a scalar, or has the rank of `x` and varies along one axis."""
-    return (nearest(x.float() / scale.float(), format) * scale.float()).to(x.dtype).contiguous()
+    return nearest(x.float() / scale.float(), format).mul_(scale.float()).to(x.dtype).contiguous()
 
 
 @quantize_dequantize.register_fake

@@ -82,7 +82,7 @@ class _Caster:
         # Values that depend on a trained weight or on a floating-point input.
         self.from_data = set(filter(_is_float, graph.inputs))
         for node in graph.fx.nodes:
-            trained = is_weight(node) and graph.weights.sources(str(node.target))
+            trained = is_weight(node) and graph.weights.is_trained(str(node.target))
             if trained or self.from_data.intersection(node.all_input_nodes):
                 self.from_data.add(node)
         # One rounding that flips would give the result another length.
