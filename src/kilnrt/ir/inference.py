@@ -13,9 +13,11 @@ from kilnrt import torch_private
 from kilnrt.ir.nodes import SYMBOLIC, apply, is_tensor, value
 
 
-def call_type(node: Node) -> Hashable | None:
+def call_type(node: Node) -> Any:
     """Equal for calls that differ only in their data. `None` if torch knows more of an operand than its type."""
-    operands = {source: (index, _type(value(source))) for index, source in enumerate(node.all_input_nodes)}
+    operands: dict[Any, Any] = {
+        source: (index, _type(value(source))) for index, source in enumerate(node.all_input_nodes)
+    }
     is_torchs = getattr(node.target, "namespace", "") in ("aten", "prims")
     if not is_torchs or any(found is None for _, found in operands.values()):
         return None
@@ -23,7 +25,7 @@ def call_type(node: Node) -> Hashable | None:
     return node.target, fx.node.map_aggregate((node.args, node.kwargs), lambda item: operands.get(item) or repr(item))
 
 
-def _type(item: Any) -> Hashable | None:
+def _type(item: Any) -> Any:
     if isinstance(item, SYMBOLIC):
         return type(item), torch_private.sympy_expr(item)
     if not isinstance(item, torch.Tensor) or not torch_private.is_only_a_type(item):

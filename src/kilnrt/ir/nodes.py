@@ -1,4 +1,4 @@
-"""Questions about single nodes."""
+"""Questions about nodes, and about what they depend on."""
 
 from __future__ import annotations
 
@@ -23,6 +23,11 @@ def value(node: Any) -> Any:
     return node.meta.get("val") if isinstance(node, Node) else node
 
 
+def form(node: Node) -> tuple[torch.dtype, int]:
+    """A tensor's type and rank, which promotion and broadcasting can change."""
+    return value(node).dtype, value(node).ndim
+
+
 def is_op(node: Any, *ops: Any) -> bool:
     return isinstance(node, Node) and node.target in ops
 
@@ -33,6 +38,11 @@ def is_tensor(node: Any) -> bool:
 
 def is_weight(node: Any) -> bool:
     return isinstance(node, Node) and node.op == "get_attr" and "body" not in node.meta
+
+
+def has_stored_weights(layer: Node) -> bool:
+    """Whether the weight and the bias of a linear layer or a convolution are weights, not computed values."""
+    return all(is_weight(item) for item in layer.args[1:3] if item is not None)
 
 
 def is_size(node: Any) -> bool:
@@ -64,7 +74,8 @@ def is_multiple(size: Any, other: Any, factor: float = 1) -> bool:
     """Whether `size` is `factor` times `other` whatever the dims are. Unlike `==`, this assumes nothing new."""
     size, other = (sympy_expr(number) if isinstance(number, torch.SymInt) else number for number in (size, other))
     numerator, denominator = factor.as_integer_ratio()
-    return sympy.expand(size * denominator - other * numerator) == 0
+    difference = size * denominator - other * numerator
+    return (difference if isinstance(difference, int) else sympy.expand(difference)) == 0
 
 
 def usual_size(size: Any) -> int:

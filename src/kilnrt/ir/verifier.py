@@ -3,12 +3,12 @@
 from torch.fx import Node
 
 from kilnrt.ir.graph import Graph
-from kilnrt.ir.nodes import is_aten, is_computed, is_weight, value
+from kilnrt.ir.nodes import form, is_aten, is_computed, is_tensor, is_weight, value
 from kilnrt.torch_private import schema
 
 
 def result_types(graph: Graph) -> list[object]:
-    return [(value(node).dtype, value(node).ndim) if hasattr(value(node), "dtype") else None for node in graph.outputs]
+    return [form(node) if is_tensor(node) else None for node in graph.outputs]
 
 
 def verify(graph: Graph, expected_results: list[object], after: str) -> None:

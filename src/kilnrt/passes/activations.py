@@ -4,7 +4,7 @@ import math
 from typing import Any
 
 from kilnrt.ir.graph import Graph
-from kilnrt.ir.nodes import aten, is_tensor, value
+from kilnrt.ir.nodes import aten, form, is_tensor
 from kilnrt.passes.matching import ADD, DIV, MUL, Either, match, power, scaled_product, times
 from kilnrt.passes.selection import Selector
 
@@ -31,7 +31,7 @@ def raise_activations(graph: Graph, keep: Selector) -> None:
     for node in graph.calls(MUL, DIV):
         for pattern, op, settings in _ACTIVATIONS:
             if (found := match(graph, pattern, node)) and not keep(*found[1]) and is_tensor(x := found[0]["x"]):
-                if (value(x).dtype, value(x).ndim) == (value(node).dtype, value(node).ndim):
+                if form(x) == form(node):
                     with graph.before(*found[1]):
                         graph.redirect(node, graph.call(op, x, like=node, **settings))
                 break

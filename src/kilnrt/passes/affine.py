@@ -9,7 +9,7 @@ import torch
 from torch.fx import Node
 
 from kilnrt.ir.graph import Graph
-from kilnrt.ir.nodes import aten, is_op, is_weight, only_user, value
+from kilnrt.ir.nodes import aten, has_stored_weights, is_op, is_weight, only_user, value
 from kilnrt.passes.selection import Selector
 
 _ADD, _SUB, _MUL, _DIV = aten.add.Tensor, aten.sub.Tensor, aten.mul.Tensor, aten.div.Tensor
@@ -20,7 +20,7 @@ _MAX_FACTOR = 256
 def absorb_affine(graph: Graph, keep: Selector) -> None:
     layer: Any
     for layer in graph.calls(aten.linear.default, aten.convolution.default):
-        is_constant = all(is_weight(item) for item in layer.args[1:3] if item is not None)
+        is_constant = has_stored_weights(layer)
         while (user := only_user(layer)) and not keep(layer, user) and _fits(graph, layer, user, is_constant):
             with graph.before(user, layer):
                 layer = _absorbed(graph, layer, user)

@@ -6,7 +6,7 @@ import torch
 from torch.fx import Node
 
 from kilnrt.ir.graph import Graph
-from kilnrt.ir.nodes import aten, is_op, is_weight, only_user, value
+from kilnrt.ir.nodes import aten, has_stored_weights, is_op, is_weight, only_user, value
 from kilnrt.passes.selection import Selector
 
 
@@ -28,7 +28,7 @@ def _accepts_fold(x: Any) -> bool:
         channels_lead = not transposed or groups == 1
     else:
         channels_lead = is_op(x, aten.linear.default) and value(x).ndim == 2
-    return channels_lead and bool(only_user(x)) and all(is_weight(w) for w in x.args[1:3] if w is not None)
+    return channels_lead and bool(only_user(x)) and has_stored_weights(x)
 
 
 def _wide(graph: Graph, node: Any) -> Any:

@@ -11,7 +11,7 @@ from kilnrt.ir.graph import Graph
 from kilnrt.ir.nodes import ancestors, apply, descendants, is_aten, is_random, is_tensor, is_weight, value
 
 # Reading a large expanded constant from memory costs more than expanding it again.
-_MAX_GROWN_ELEMENTS = 1 << 20
+MAX_GROWN_ELEMENTS = 1 << 20
 
 
 def fold_constants(graph: Graph, also: Container[Any] = ()) -> None:
@@ -50,4 +50,4 @@ def _is_foldable(graph: Graph, node: Node) -> bool:
     if is_random(node) or graph.depends_on_data(node):
         return False
     read = sum(value(source).numel() for source in node.all_input_nodes)
-    return math.prod(graph.shape(node)) <= max(read, _MAX_GROWN_ELEMENTS)
+    return math.prod(graph.shape(node)) <= max(read, MAX_GROWN_ELEMENTS)

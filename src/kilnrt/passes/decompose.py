@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Hashable, Iterator
-from functools import cache, partial
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -12,17 +11,25 @@ from torch import fx
 from torch.fx import Node
 
 from kilnrt import torch_private
-from kilnrt.core import sizes
 from kilnrt.ir.graph import Graph
-from kilnrt.ir.inference import call_type, unshared
-from kilnrt.ir.nodes import ancestors, aten, is_computed, is_random, is_tensor, op_name, producer, substituted, value
-from kilnrt.ir.symbolic import from_sympy, points
+from kilnrt.ir.inference import unshared
+from kilnrt.ir.nodes import (
+    ancestors,
+    aten,
+    is_aten,
+    is_computed,
+    is_random,
+    is_tensor,
+    op_name,
+    producer,
+    substituted,
+    value,
+)
 from kilnrt.passes.canonical import canonicalize
-from kilnrt.passes.constants import fold_constants
-from kilnrt.passes.decompositions import DECOMPOSITIONS, Undecomposable
+from kilnrt.passes.constants import MAX_GROWN_ELEMENTS, fold_constants
+from kilnrt.passes.decompositions import Undecomposable
+from kilnrt.passes.pieces import Tracer, functions
 
-# torch unrolls an RNN into hundreds of nodes, which build and run slower than the library's one op.
-_MAX_TORCH_PIECES = 150
 _MAX_DEPTH = 8
 _MAX_LITERAL_ELEMENTS = 64
 
@@ -42,8 +49,7 @@ def decompose_refused(graph: Graph, is_refused: Callable[[Node], bool], is_kept:
 
 class _Decomposer:
     def __init__(self, graph: Graph, is_refused: Callable[[Node], bool]) -> None:
-        self._graph, self._is_refused = graph, is_refused
-        self._traces: dict[Hashable, fx.Graph | str] = {}
+        self._graph, self._is_refused, self._tracer = graph, is_refused, Tracer(graph)
 
     def decompose(self, node: Node, outer: tuple[Any, ...] = ()) -> bool:
         """Whether it worked. `outer` has the ops that this node is a piece of."""
@@ -53,10 +59,10 @@ class _Decomposer:
         if any(map(graph.depends_on_data, (node, *node.all_input_nodes))):
             return False
         graph.skip_stand_ins(node)
-        for function, limit in _functions(node.target, torchs_too=node.target not in outer):
+        for function in functions(node.target, torchs_too=node.target not in outer):
             last = node.prev
             try:
-                holder = _insert(graph, node, self._pieces(node, function, limit))
+                holder = _insert(graph, node, self._tracer.pieces(node, function))
                 self._decompose_pieces(holder, last, (*outer, node.target))
             except Undecomposable as error:
                 node.meta.setdefault("undecomposed", str(error))
@@ -68,18 +74,6 @@ class _Decomposer:
                 graph.redirect(old, new)
             return True
         return False
-
-    def _pieces(self, node: Node, function: Callable[..., Any], limit: float) -> fx.Graph:
-        """Repeated layers share one trace, or the reason that there is none."""
-        key = function, call_type(node) or node
-        if key not in self._traces:
-            try:
-                self._traces[key] = _trace(self._graph, node, function, limit)
-            except Undecomposable as error:
-                self._traces[key] = str(error)
-        if isinstance(found := self._traces[key], str):
-            raise Undecomposable(found)
-        return found
 
     def _decompose_pieces(self, holder: Node, last: Node, outer: tuple[Any, ...]) -> None:
         """The pieces lie between `last` and the `holder` of their results."""
@@ -100,9 +94,10 @@ def _is_constant(piece: Node, last: Node) -> bool:
 
 
 def _will_fold(node: Node) -> bool:
-    shape = value(node).shape if is_tensor(node) and not is_random(node) else None
-    small = shape is not None and all(isinstance(size, int) for size in shape) and math.prod(shape) <= 1 << 20
-    return small and op_name(node).startswith("aten.")
+    if not is_aten(node) or not is_tensor(node) or is_random(node):
+        return False
+    shape = value(node).shape
+    return all(isinstance(size, int) for size in shape) and math.prod(shape) <= MAX_GROWN_ELEMENTS
 
 
 def _erase_between(graph: Graph, first: Node, last: Node) -> None:
@@ -111,65 +106,6 @@ def _erase_between(graph: Graph, first: Node, last: Node) -> None:
         node, piece = node.prev, node
         if not piece.users and is_computed(piece):
             graph.fx.erase_node(piece)
-
-
-def _functions(op: Any, torchs_too: bool) -> Iterator[tuple[Callable[..., Any], float]]:
-    """Ours, then the op's own composite form, then torch's reference. Each with a limit on its pieces."""
-    if op in DECOMPOSITIONS:
-        yield DECOMPOSITIONS[op], math.inf
-    elif torchs_too and op.namespace == "aten":
-        if op.has_kernel_for_dispatch_key(torch.DispatchKey.CompositeImplicitAutograd):
-            yield op, _MAX_TORCH_PIECES
-        if op in _torch_decompositions():
-            yield _torch_decompositions()[op], _MAX_TORCH_PIECES
-
-
-@cache
-def _torch_decompositions() -> dict[Any, Callable[..., Any]]:
-    """Less its running sum, which takes quadratic time."""
-    return {op: function for op, function in torch_private.decompositions().items() if op is not aten.cumsum.default}
-
-
-def _trace(graph: Graph, node: Node, function: Callable[..., Any], limit: float) -> fx.Graph:
-    def call(*values: Any) -> Any:
-        args, kwargs = substituted(node, dict(zip(node.all_input_nodes, values, strict=True)).__getitem__)
-        results = function(*args, **kwargs)
-        return list(results) if isinstance(results, tuple) else results
-
-    # Aliases, since a trace tells its inputs apart by identity and two nodes may share one fake tensor.
-    fakes = [unshared(value(source)) for source in node.all_input_nodes]
-    try:
-        with torch_private.vetting_assumptions(graph.mode, partial(_require_always, graph)):
-            pieces = torch_private.trace(call, fakes, graph.mode, {})
-            if any(map(_writes, pieces.nodes)):
-                traced: Any = pieces.owning_module
-                pieces = torch_private.trace(torch.func.functionalize(traced), fakes, graph.mode, {})
-    except Undecomposable:
-        raise
-    except Exception as error:
-        raise Undecomposable("torch cannot decompose it for these arguments") from error
-    if any(map(_writes, pieces.nodes)):
-        raise Undecomposable("its decomposition writes to an input")
-    if len(pieces.nodes) > limit:
-        raise Undecomposable(f"its decomposition has over {limit} ops")
-    return pieces
-
-
-def _writes(piece: Any) -> bool:
-    return _is_op(piece) and torch_private.schema(piece.target).is_mutable
-
-
-def _require_always(graph: Graph, expr: Any, assumed: Any) -> None:
-    """The model's conditions on its sizes are settled, so a decomposition may assume only what they imply."""
-    claim = from_sympy(expr, graph.symbols), from_sympy(assumed, graph.symbols)
-    if None in claim:
-        raise Undecomposable("its decomposition depends on the data")
-    names = sizes.dims_in(claim[0])
-    conditions = [condition for condition in graph.signature.conditions if set(sizes.dims_in(condition)) <= set(names)]
-    for point in points([dim for dim in graph.signature.dims if dim.name in names]):
-        possible = min(point.values(), default=2) > 1 and all(sizes.evaluate(c, point) for c in conditions)
-        if possible and sizes.evaluate(claim[0], point) != claim[1]:
-            raise Undecomposable(f"its decomposition would fix {sizes.text(claim[0])} at {claim[1]}")
 
 
 def _insert(graph: Graph, node: Node, pieces: fx.Graph) -> Node:

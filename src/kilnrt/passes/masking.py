@@ -57,7 +57,7 @@ class _Selection:
             return False
         reached, waiting = {self._nonzero}, sorted(self._nonzero.users)
         while waiting:
-            node = heapq.heappop(waiting)
+            node: Any = heapq.heappop(waiting)
             if self.nodes[-1:] == [node]:
                 continue
             sources = reached.intersection(node.all_input_nodes)

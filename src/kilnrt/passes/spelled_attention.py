@@ -9,11 +9,10 @@ from dataclasses import dataclass, field
 from functools import reduce
 from typing import Any
 
-import torch
 from torch.fx import Node
 
 from kilnrt.ir.graph import Graph
-from kilnrt.ir.nodes import aten, is_op, is_tensor, only_user, value
+from kilnrt.ir.nodes import aten, form, is_op, is_tensor, only_user, value
 from kilnrt.passes.matching import ADD, DIV, MUL, Either, is_cast, match, number
 from kilnrt.passes.selection import Selector
 
@@ -101,20 +100,16 @@ def _unscaled(graph: Graph, node: Any) -> tuple[Any, float]:
     if is_op(node, MUL, DIV):
         for inner, other in (node.args, node.args[::-1])[: 1 + is_op(node, MUL)]:
             factor = number(graph, other)
-            if factor and is_tensor(inner) and (value(inner).dtype, value(inner).ndim) == _form(node):
+            if factor and is_tensor(inner) and form(inner) == form(node):
                 return inner, factor if is_op(node, MUL) else 1 / factor
     return node, 1.0
-
-
-def _form(node: Node) -> tuple[torch.dtype, int]:
-    return value(node).dtype, value(node).ndim
 
 
 def _fits(graph: Graph, product: Any, weights: Node, mixing: Any) -> bool:
     operands = (*product.args, mixing.args[1])
     query, key, values = map(graph.shape, operands)
     return (
-        all(_form(operand) == _form(mixing) and not graph.depends_on_data(operand) for operand in operands)
+        all(form(operand) == form(mixing) and not graph.depends_on_data(operand) for operand in operands)
         and value(mixing).is_floating_point()
         and len(query) in (3, 4)
         and query[:-2] == key[:-2] == values[:-2]
@@ -125,7 +120,7 @@ def _fits(graph: Graph, product: Any, weights: Node, mixing: Any) -> bool:
 
 def _attention(graph: Graph, scores: _Scores, mixing: Any) -> Node:
     (query, query_scale), (key, key_scale) = (_unscaled(graph, operand) for operand in scores.product.args)
-    dtype, rank = _form(mixing)
+    dtype, rank = form(mixing)
     order = [*range(rank - 2), rank - 1, rank - 2]
     if is_op(key, aten.permute.default):
         key, order = key.args[0], [key.args[1][axis] for axis in order]

@@ -176,14 +176,14 @@ class _Fusion:
             view, axis = view.args[0], follow_axis(self.graph, view, axis, backwards=True)
         return axis
 
-    def _readers(self, node: Node) -> int:
+    def _readers(self, node: Node, depth: int = 0) -> int:
         """How many times a value would be computed if it were not stored. Broadcasting it counts as many."""
         if len(node.users) > 1 and self._uses_meet(node):
             return 1
         count = 0
         for user in node.users:
-            passes_on = is_op(user, *VIEWS) and user in self.inside and user not in self.kept
-            count += self._readers(user) if passes_on else 1
+            passes_on = is_op(user, *VIEWS) and user in self.inside and user not in self.kept and depth < _MAX_DEPTH
+            count += self._readers(user, depth + 1) if passes_on else 1
             costly = is_window(node) and is_tensor(user)
             count += costly and usual_count(self.graph, self.graph.shape(user)) > usual_count(
                 self.graph, self.graph.shape(node)
