@@ -20,6 +20,7 @@ _LIBRARY_ENTRIES = {
     ("kilnrt/backends/fused/compiler.py", "compile_all"),
     ("torch/nn/modules/module.py", "_call_impl"),
     ("onnxruntime/capi/onnxruntime_inference_collection.py", "_create_inference_session"),
+    ("meter.py", "_collected"),
     ("<frozen importlib._bootstrap>", "_find_and_load"),
 }
 _ENTRY_NAMES = {name for _, name in _LIBRARY_ENTRIES}
@@ -27,6 +28,10 @@ _ENTRY_NAMES = {name for _, name in _LIBRARY_ENTRIES}
 
 def resident_mib():
     return int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE / 2**20
+
+
+def _collected(*_):
+    """Takes the sample that fell due in the garbage collector, which walks torch's objects in whatever code runs."""
 
 
 def _own_function(frame):
@@ -62,6 +67,7 @@ def measured():
         last, sampled = sampled, time.process_time()
         own[_own_function(frame)] += sampled - last
 
+    gc.callbacks.append(_collected)
     (watcher := threading.Thread(target=watch_memory)).start()
     signal.signal(signal.SIGPROF, sample)
     signal.siginterrupt(signal.SIGPROF, False)
@@ -72,6 +78,7 @@ def measured():
     finally:
         signal.setitimer(signal.ITIMER_PROF, 0)
         seconds, cpu = time.perf_counter() - started, time.process_time() - first
+        gc.callbacks.remove(_collected)
         finished.set()
         watcher.join()
         peak, others = max(peak, resident_mib()), own.pop(None, 0)

@@ -65,6 +65,7 @@ def _trace(graph: Graph, node: Node, function: Callable[..., Any]) -> fx.Graph:
         results = function(*args, **kwargs)
         return list(results) if isinstance(results, tuple) else results
 
+    _require_few(node, len(node.all_input_nodes))
     # Aliases, since a trace tells its inputs apart by identity and two nodes may share one fake tensor.
     fakes = [unshared(value(source)) for source in node.all_input_nodes]
     try:
@@ -79,9 +80,13 @@ def _trace(graph: Graph, node: Node, function: Callable[..., Any]) -> fx.Graph:
         raise Undecomposable("torch cannot decompose it for these arguments") from error
     if any(map(_writes, pieces.nodes)):
         raise Undecomposable("its decomposition writes to an input")
-    if node.target not in DECOMPOSITIONS and len(pieces.nodes) > _MAX_TORCH_PIECES:
-        raise Undecomposable(f"its decomposition has over {_MAX_TORCH_PIECES} ops")
+    _require_few(node, len(pieces.nodes))
     return pieces
+
+
+def _require_few(node: Node, count: int) -> None:
+    if node.target not in DECOMPOSITIONS and count > _MAX_TORCH_PIECES:
+        raise Undecomposable(f"its decomposition has over {_MAX_TORCH_PIECES} ops")
 
 
 def _writes(piece: Any) -> bool:
