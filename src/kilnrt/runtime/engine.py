@@ -66,7 +66,6 @@ class EngineStep:
 
     Changing a context's shapes invalidates the graphs captured from it, so each graph has its own context.
     `weights` are inputs of the engine by name. `loaded` is what `load_engine` gave for `plan`, if that is at hand.
-    A refit sets `plan` to `None`.
     """
 
     def __init__(
@@ -111,7 +110,7 @@ class EngineStep:
 
     def twin(self) -> EngineStep:
         twin = copy.copy(self)
-        twin.plan, twin._reserved, twin._shared = None, {}, None
+        twin._reserved, twin._shared = {}, None
         return twin
 
     def context_for(self, sizes: Sizes) -> _Context:
@@ -147,15 +146,7 @@ class EngineStep:
         with cuda.setting_up:  # Another thread's capture may add kernels.
             kernels = {} if self._kernels is None else {"kernels": memoryview(self._kernels.serialize())}
         weights = {name: self.arrays.to_bytes(array) for name, array in self.weights.items()}
-        return msgspec.to_builtins(self.layout), {"engine": memoryview(self.serialized()), **kernels, **weights}
-
-    def serialized(self) -> Any:
-        if self.plan is not None:
-            return self.plan
-        config = self.engine.create_serialization_config()
-        if flag := getattr(self.library.trt.SerializationFlag, "INCLUDE_REFIT", None):
-            config.set_flag(flag)
-        return self.engine.serialize_with_config(config)
+        return msgspec.to_builtins(self.layout), {"engine": memoryview(self.plan), **kernels, **weights}
 
     def _for_any_sizes(self) -> _Context:
         if self._shared is None:
