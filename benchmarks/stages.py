@@ -14,10 +14,12 @@ import tempfile
 import time
 from pathlib import Path
 
-CALLS = (
-    "capture", "passes", "weights", "partition", "translate", "build", "lower", "eager", "verify", "onnx", "paddle",
-    "pt2", "calibrate", "compile", "save", "load", "profile", "refit", "cached",
+# Each group has a process of its own. Its later stages build on the earlier ones.
+_GROUPS = (
+    "capture passes weights partition translate build lower", "eager verify", "onnx", "paddle", "pt2", "calibrate",
+    "compile save load profile refit cached",
 )  # fmt: skip
+CALLS = " ".join(_GROUPS).split()
 COMMANDS = {
     "import kilnrt": None,
     "kilnrt --help": "--help",
@@ -63,7 +65,9 @@ def command(name, folder, backends):
 def measure(shape, ops, names, backends):
     commands = [name for name in COMMANDS if name in names]
     with tempfile.TemporaryDirectory() as folder:
-        yield from calls(shape, ops, folder, backends, [n for n in CALLS if n in names] + ["files"] * bool(commands))
+        groups = [[name for name in group.split() if name in names] for group in _GROUPS]
+        for group in filter(None, [*groups, ["files"] * bool(commands)]):
+            yield from calls(shape, ops, folder, backends, group)
         yield from (command(name, folder, backends) for name in commands)
 
 
