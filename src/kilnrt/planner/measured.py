@@ -24,8 +24,8 @@ from kilnrt.backends.pytorch import evaluate
 from kilnrt.core import sizes
 from kilnrt.core.inputs import Dim
 from kilnrt.ir.bodies import CONTROL_FLOW
-from kilnrt.ir.graph import SYMBOLIC, Graph
-from kilnrt.ir.nodes import ancestors, aten, is_computed, is_size, is_tensor, tensors, value
+from kilnrt.ir.graph import Graph
+from kilnrt.ir.nodes import SYMBOLIC, ancestors, aten, is_computed, is_size, is_tensor, tensors, value
 from kilnrt.ir.region import Region
 from kilnrt.ir.tensors import placed
 from kilnrt.passes.canonical import canonicalize

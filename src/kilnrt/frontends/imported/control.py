@@ -12,7 +12,7 @@ from kilnrt import torch_private
 from kilnrt.frontends.imported.evaluator import Body
 from kilnrt.frontends.imported.slicing import ENDLESS
 from kilnrt.frontends.imported.values import Known, NeedsHost, as_tensor, in_traced_body, known
-from kilnrt.ir.graph import SYMBOLIC
+from kilnrt.ir.nodes import SYMBOLIC
 
 _MAX_UNROLLED_NODES = 4096
 

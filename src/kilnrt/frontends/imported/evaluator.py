@@ -16,7 +16,7 @@ from kilnrt.frontends.imported.graph import Block, Node
 from kilnrt.frontends.imported.host import Host
 from kilnrt.frontends.imported.table import Call, OpTable, Unsupported
 from kilnrt.frontends.imported.values import MAX_KNOWN, Known, NeedsHost, as_tensor, as_tensors, known_from, leaves
-from kilnrt.ir.graph import SYMBOLIC
+from kilnrt.ir.nodes import SYMBOLIC
 from kilnrt.ir.origins import Origin
 
 Scope = Mapping[str, Any]

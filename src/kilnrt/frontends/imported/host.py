@@ -19,7 +19,7 @@ import torch
 
 from kilnrt import torch_private
 from kilnrt.frontends.imported.values import MAX_KNOWN, Known, known_from, leaves
-from kilnrt.ir.graph import SYMBOLIC
+from kilnrt.ir.nodes import SYMBOLIC
 from kilnrt.ir.symbolic import is_short
 from kilnrt.torch_private import is_certain, is_certain_from_one
 

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from kilnrt import torch_private
-from kilnrt.ir.graph import SYMBOLIC
+from kilnrt.ir.nodes import SYMBOLIC
 
 MAX_KNOWN = 256
 """The most elements that the host keeps track of in one value."""
