@@ -1,7 +1,8 @@
 """Times trained ONNX and Paddle models beside TensorRT's own parser: `python benchmarks/model_files.py`.
 
 The files are in FP32, and the parser always multiplies in TF32, so torch is set to allow that too.
-The parser cannot serve Piper, whose length depends on the data. It is timed beside kilnrt's eager plan.
+The parser cannot serve Piper, whose length depends on the data. With torch's default settings, its engines are timed
+beside kilnrt's eager plan.
 """
 
 import sys
@@ -18,7 +19,7 @@ _RUNNERS = ["kilnrt", "kilnrt-fp16", "tensorrt-onnx"]
 ENTRIES = [
     *(("minilm", 1, runner) for runner in [*_RUNNERS, "kilnrt-fp16-pytorch"]),
     *((*row, runner) for row in (("ocr-det", 1), ("ocr-rec", 8)) for runner in [*_RUNNERS, "kilnrt-paddle"]),
-    *(("piper", 1, runner) for runner in ("kilnrt", "kilnrt-eager")),
+    *(("piper", 1, runner) for runner in ("kilnrt-tensorrt", "kilnrt-eager")),
 ]
 
 
@@ -28,7 +29,7 @@ def prepare(backends, name, batch, runner):
     from downloads import pp_ocr
     from runners import compiled, parsed
 
-    torch.set_float32_matmul_precision("high")
+    torch.set_float32_matmul_precision("highest" if name == "piper" else "high")
     torch.manual_seed(0)
     if name == "minilm":
         path, mask = onnx_models.minilm(), (torch.arange(128) < 100).long().repeat(batch, 1)
@@ -40,7 +41,7 @@ def prepare(backends, name, batch, runner):
         path = pp_ocr(part := name.removeprefix("ocr-"), "onnx")
         inputs = [(onnx_models.text_image(batch, *_IMAGES[part], seed),) for seed in range(4)]
     options = {"precision": "fp16" if "fp16" in runner else None}
-    if chosen := ["eager"] if "eager" in runner else backends:
+    if chosen := [runner.removeprefix("kilnrt-")] if name == "piper" else backends:
         options["backends"] = chosen
     if runner == "tensorrt-onnx":
         build = partial(parsed, Path(path).read_bytes())

@@ -48,6 +48,13 @@ def test_convolutions_keep_all_of_fp32_without_tf32(device, monkeypatch):
     assert relative_error(fast(x), model.double()(x.double())) < 2e-5
 
 
+def test_a_product_among_convolutions_stays_out_of_tf32(device):
+    convolutions = nn.Sequential(nn.Conv1d(64, 64, 3), nn.Conv1d(64, 64, 3))
+    model = Function(lambda first, second, x: (first(x), second(x)), first=convolutions, second=nn.Linear(128, 64))
+    fast = as_one_engine(device, model.to(device), x := torch.randn(2, 64, 128, device=device))
+    assert relative_error(fast(x)[1], model.double()(x.double())[1]) < 2e-5
+
+
 def test_a_model_compiles_under_torchs_new_tf32_settings(request):
     """With them, torch.export by itself raises."""
     request.addfinalizer(lambda: setattr(torch.backends.cudnn, "allow_tf32", True))

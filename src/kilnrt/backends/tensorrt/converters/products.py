@@ -12,7 +12,14 @@ from kilnrt.backends.tensorrt.converters.normalization import softmax
 from kilnrt.backends.tensorrt.network import Network
 from kilnrt.backends.tensorrt.registry import converter
 from kilnrt.backends.tensorrt.value import Value
-from kilnrt.ir.nodes import aten, value
+from kilnrt.ir.nodes import aten, tf32_is_on, value
+from kilnrt.ir.quantization import QUANTIZE
+
+
+def _product(net: Network, a: Value, b: Value, transpose_b: bool = False) -> Value:
+    """An engine may allow TF32 for its convolutions' sake, where torch by default allows it for no product."""
+    exact = not tf32_is_on(for_convolutions=False) and not net.graph.count(QUANTIZE)
+    return net.matmul(a, b, transpose_b, exact)
 
 
 def _floats_only(node: Node) -> str | None:
@@ -22,22 +29,22 @@ def _floats_only(node: Node) -> str | None:
 @converter(aten.matmul.default, aten.mm.default, aten.bmm.default, check=_floats_only)
 def matmul(net: Network, a: Value, b: Value) -> Value:
     if a.ndim > 1 and b.ndim > 1:
-        return net.matmul(a, b)
+        return _product(net, a, b)
     column = b if b.ndim > 1 else net.reshape(b, [-1, 1])
-    return net.reshape(net.matmul(net.with_rank(a, max(a.ndim, 2)), column), net.shape)
+    return net.reshape(_product(net, net.with_rank(a, max(a.ndim, 2)), column), net.shape)
 
 
 @converter(aten.linear.default, check=_floats_only)
 def linear(net: Network, x: Value, weight: Value, bias: Value | None) -> Value:
     rows, matrix = (net.with_rank(operand, max(operand.ndim, 2)) for operand in (x, weight))
-    product = net.matmul(rows, matrix, transpose_b=True)
+    product = _product(net, rows, matrix, transpose_b=True)
     product = product if min(x.ndim, weight.ndim) > 1 else net.reshape(product, net.shape)
     return product if bias is None else product + bias
 
 
 @converter(aten.addmm.default, check=_floats_only)
 def addmm(net: Network, bias: Value, a: Value, b: Value, beta: float = 1, alpha: float = 1) -> Value:
-    product = net.matmul(a, b) * alpha
+    product = _product(net, a, b) * alpha
     return product + bias * beta if beta else product
 
 
@@ -55,13 +62,13 @@ def attention(
     """Spelled out, which TensorRT fuses. Its attention layer is no faster, and can crash the builder."""
     if enable_gqa:
         key, values = (_repeat_heads(net, x, query.static_shape[-3]) for x in (key, values))
-    scores = net.matmul(_scaled(query, scale), key, transpose_b=True)
+    scores = _product(net, _scaled(query, scale), key, transpose_b=True)
     if causal:
         rows = net.reshape(net.arange(query.size(-2)), [-1, 1])
         scores = scores + net.where(net.arange(key.size(-2)) > rows, -math.inf, 0, query.dtype)
     if mask is not None:
         scores = scores + _additive(net, mask, query.dtype)[0]
-    return _zero_blind_rows(net, net.matmul(softmax(net, scores, -1), values), mask)
+    return _zero_blind_rows(net, _product(net, softmax(net, scores, -1), values), mask)
 
 
 def _scaled(query: Value, scale: float | None) -> Value:
