@@ -7,6 +7,7 @@ import os
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -156,11 +157,10 @@ def _trace(
 def _differences(contents: Contents, wanted: list[Any], results: list[Any]) -> list[Difference]:
     """A result may lose a few times what it lost when the program was verified."""
     checks = contents.checks
-    floor, cap = LIMITS[checks.precision]
     rows = []
     for index, (name, right, result) in enumerate(zip(checks.names, wanted, results, strict=True)):
         loss = max((check.losses()[index] for check in checks.checks), default=0.0)
-        tolerance = 0.0 if checks.exact[index] else min(max(LOSS_FACTOR * loss, floor), cap)
+        tolerance = allowed_error(checks.precision, checks.exact[index], math.inf, partial(float, loss))
         expected = Expected.of(right)
         error = math.inf if expected.mismatch(result) else checks.error(index, expected, result)
         rows.append(Difference(name, "", error, tolerance))
