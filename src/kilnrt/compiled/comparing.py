@@ -23,6 +23,7 @@ from kilnrt.core.events import Events
 from kilnrt.core.files import require_writable
 from kilnrt.core.signature import Sizes
 from kilnrt.core.spellings import user_path
+from kilnrt.core.tolerances import allowed_error
 from kilnrt.frontends import source as sources
 from kilnrt.frontends.capture import capture
 from kilnrt.ir.graph import Graph
@@ -31,7 +32,7 @@ from kilnrt.ir.origins import origins, where
 from kilnrt.ir.serialize import decode_graph
 from kilnrt.ir.tensors import placed
 from kilnrt.passes.canonical import canonicalize
-from kilnrt.planner.accuracy import LIMITS, LOSS_FACTOR, Expected
+from kilnrt.planner.accuracy import Expected
 from kilnrt.planner.checks import Checks, same_draws
 from kilnrt.planner.parsed import is_opaque
 from kilnrt.planner.plan import build_plan, split
