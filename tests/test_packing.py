@@ -39,6 +39,7 @@ def regions(model, inputs, backend, precision):
 
 def replayed(region, packing, model):
     weights, packing = region.graph.weights, json.loads(json.dumps(packing))
+    weights.include(region.body)
     values = Recipes(encode_graph(region.graph), weights.catalog, model.state_dict(), CPU).derive(weights.values)
     slots = Slots(packing, CPU)
     return {name: slots.compute(name, values) for name in slots.nodes}, values.new.keys() & packing["fixed"]
@@ -110,6 +111,7 @@ READS = {
     "as a number": lambda weight: torch.ones(2) * float(weight[0]),
     "into another tensor": lambda weight: torch.zeros(4).copy_(weight),
     "into a view": lambda weight: ((whole := torch.zeros(8))[:4].copy_(weight), whole)[1],
+    "under a view": lambda weight: ((view := (copy := weight + 1)[:2]), copy.mul_(2), view)[2],
     "with a tensor from elsewhere": lambda weight: weight * torch.tensor([1.0, 2, 3, 4]),
 }
 

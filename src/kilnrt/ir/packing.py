@@ -14,7 +14,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from kilnrt import torch_private
 from kilnrt.ir import serialize
-from kilnrt.ir.nodes import ancestors, is_weight
+from kilnrt.ir.nodes import ancestors, aten, is_weight
 from kilnrt.ir.weights import Weights
 
 _CPU = torch.device("cpu")
@@ -88,19 +88,31 @@ class Packing(torch_private.TorchDispatchMode):
 
         given: Any = fx.node.map_aggregate((args, kwargs or {}), recorded)
         is_pure = isinstance(op, torch_private.OpOverload) and not torch_private.schema(op).is_mutable
-        if is_pure and isinstance(result, torch.Tensor) and all(item in self._nodes for item in operands):
+        is_known = isinstance(result, torch.Tensor) and all(item in self._nodes for item in operands)
+        if is_pure and is_known:
             self._nodes[result] = self._graph.call_function(op, *given)
-        else:
-            self.fix(*operands)
-            if not is_pure and operands and operands[0] in self._nodes:
-                self._forget_views_of(operands[0])
+            return result
+        views = self._views_of(operands[0]) if not is_pure and operands and operands[0] in self._nodes else []
+        if is_known and len(views) == 1 and result is views[0] and (pure := _out_of_place(op)):
+            computed = self._graph.call_function(pure, *given)
+            self._nodes[result] = self._graph.call_function(aten._to_copy.default, (computed,), {"dtype": result.dtype})
+            return result
+        self.fix(*operands, *views)
+        for view in views:
+            del self._nodes[view]
         return result
 
-    def _forget_views_of(self, written: torch.Tensor) -> None:
-        memory = written.untyped_storage()
-        for tensor in [tensor for tensor in self._nodes if tensor.untyped_storage() is memory]:
-            del self._nodes[tensor]
+    def _views_of(self, written: torch.Tensor) -> list[torch.Tensor]:
+        return [tensor for tensor in self._nodes if tensor.untyped_storage() is written.untyped_storage()]
 
     def _read_by(self, tensors: Iterable[torch.Tensor]) -> list[str]:
         nodes = ancestors(self._nodes[tensor] for tensor in tensors if tensor in self._nodes)
         return [str(node.target) for node in nodes if is_weight(node)]
+
+
+def _out_of_place(op: Any) -> Any:
+    """Of an elementwise op such as `round_`."""
+    if torch.Tag.pointwise not in op.tags:
+        return None
+    name, _, overload = op.__name__.partition(".")
+    return getattr(getattr(aten, name[:-1], None), overload, None) if name.endswith("_") else None
