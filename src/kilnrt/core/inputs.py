@@ -70,7 +70,7 @@ class Input:
                 raise InputError(f"An Input of shape {shape!r} cannot hold {holds!r}.")
             sizes = own
         if (sizes, low, usual, high) == (None,) * 4 and hasattr(example, "shape"):
-            sizes = _shape(tuple(example.shape))
+            sizes = tuple(map(int, example.shape))
         elif sizes is None and low is not None and high is not None:
             sizes = _ranged_shape(low, usual, high)
         elif sizes is None or (low, usual, high) != (None, None, None):
