@@ -10,7 +10,6 @@ import torch
 from support import Function, assert_close, compile_on, mlp, shift
 
 from kilnrt import Dim, Input, KilnError
-from kilnrt.runtime.copier import Copier
 
 BATCH = Dim("batch", min=1, opt=4, max=8)
 
@@ -166,17 +165,3 @@ def test_host_input_is_free_at_once_and_the_call_does_not_wait():
         results += [fast(x.fill_(number)) for number in range(1, 6)]
         x.fill_(-1)
         assert [y.unique().tolist() for y in results] == [[number + 1] for number in range(6)]
-
-
-@pytest.mark.gpu
-def test_the_copier_moves_exactly_its_bytes():
-    random = np.random.RandomState(0)
-    counts = [0, 1, 15, 16, 17, 4096, 4097, 2**20 - 1, 2**20, *random.randint(0, 9000, 61).tolist()]
-    starts = (np.cumsum([0, *counts[:-1]]) // 16 + 3 * np.arange(len(counts))) * 16
-    reads, writes = (starts + random.choice([0, 0, 0, 1, 8], len(counts)) for _ in range(2))
-    source = torch.randint(1, 256, (int(starts[-1]) + 10000,), dtype=torch.uint8, device="cuda")
-    found, wanted = torch.zeros_like(source), torch.zeros_like(source)
-    for read, write, count in zip(reads, writes, counts, strict=True):
-        wanted[write : write + count] = source[read : read + count]
-    Copier(counts, 0).copy((writes + found.data_ptr()).tolist(), (reads + source.data_ptr()).tolist(), 0)
-    assert found.equal(wanted)

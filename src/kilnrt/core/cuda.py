@@ -1,7 +1,7 @@
 """The CUDA driver, with its status codes turned into exceptions."""
 
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
 from typing import Any
@@ -23,6 +23,13 @@ def checked(result: tuple[Any, ...]) -> Any:
     if result[0]:
         raise CudaError(f"CUDA reported {result[0].name}.")
     return result[-1]
+
+
+def copy_bytes(targets: Sequence[int], sources: Sequence[int], counts: Sequence[int], stream: int) -> None:
+    """Between addresses on a GPU or in pinned memory. An empty array may have none."""
+    for target, source, count in zip(targets, sources, counts, strict=True):
+        if count:
+            checked(driver.cuMemcpyAsync(target, source, count, stream))
 
 
 @cache

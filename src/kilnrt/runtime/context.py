@@ -42,7 +42,7 @@ class Context:
             flags = driver.CUevent_flags.CU_EVENT_DISABLE_TIMING
             self._finished, self._uploaded = (checked(driver.cuEventCreate(flags)) for _ in range(2))
             self._stream = int(checked(driver.cuStreamCreate(driver.CUstream_flags.CU_STREAM_NON_BLOCKING)))
-            self._inbound, self._outbound = Staging(arrays.gpu_id), Staging(arrays.gpu_id)
+            self._inbound, self._outbound = Staging(), Staging()
             self._uploading = False
             held = self._runner, self._inbound, self._outbound
             weakref.finalize(self, _retire, self._finished, self._uploaded, self._stream, held).atexit = False

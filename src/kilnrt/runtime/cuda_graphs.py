@@ -12,10 +12,9 @@ from typing import Any
 from cuda.bindings import driver
 
 from kilnrt.core import cuda
-from kilnrt.core.cuda import checked
+from kilnrt.core.cuda import checked, copy_bytes
 from kilnrt.core.signature import Sizes
 from kilnrt.runtime.arrays import Arrays
-from kilnrt.runtime.copier import Copier
 from kilnrt.runtime.program import Runnable
 
 
@@ -42,17 +41,15 @@ class CudaGraph:
         weakref.finalize(self, driver.cuGraphExecDestroy, self.executable).atexit = False
         self.input_addresses, self._output_addresses = arrays.addresses(self.inputs), arrays.addresses(self.outputs)
         self.output_layouts = None if self._output_addresses is None else list(map(arrays.layout, self.outputs))
-        if self.input_addresses is not None:
-            self._copy_in = Copier([arrays.layout(array).nbytes for array in self.inputs], arrays.gpu_id).copy
-        if self.output_layouts is not None:
-            self._copy_out = Copier([layout.nbytes for layout in self.output_layouts], arrays.gpu_id).copy
+        self._input_bytes = [] if self.input_addresses is None else [arrays.layout(x).nbytes for x in self.inputs]
+        self._output_bytes = [layout.nbytes for layout in self.output_layouts or ()]
 
     def launch(self, inputs: list[Any], stream: int) -> None:
         sources = self.arrays.addresses(inputs)
         if sources is None or self.input_addresses is None:
             self.arrays.copy(self.inputs, inputs)
         else:
-            self._copy_in(self.input_addresses, sources, stream)
+            copy_bytes(self.input_addresses, sources, self._input_bytes, stream)
         checked(driver.cuGraphLaunch(self.executable, stream))
 
     def results(self, stream: int) -> list[Any]:
@@ -61,5 +58,5 @@ class CudaGraph:
         if self._output_addresses is None or self.output_layouts is None:
             return arrays.clones(self.outputs)
         results = [arrays.empty(layout.shape, layout.dtype) for layout in self.output_layouts]
-        self._copy_out(list(map(arrays.pointer, results)), self._output_addresses, stream)
+        copy_bytes(list(map(arrays.pointer, results)), self._output_addresses, self._output_bytes, stream)
         return results

@@ -17,7 +17,6 @@ from kilnrt.core import cuda
 from kilnrt.core.cuda import checked
 from kilnrt.core.dtypes import numpy_dtype
 from kilnrt.runtime.arrays import Arrays, Layout
-from kilnrt.runtime.copier import Copier
 
 _ALIGNMENT = 256
 _LEAST_BYTES = 1 << 16
@@ -54,25 +53,24 @@ def dtype_name(dtype: np.dtype[Any]) -> str:
 class Staging:
     """Pinned memory for one direction. It grows to the largest transfer, and one thread uses it at a time."""
 
-    def __init__(self, gpu_id: int) -> None:
-        self._gpu_id = gpu_id
+    def __init__(self) -> None:
         self._memory: Any = b""
-        self._transfers: dict[Any, tuple[list[np.ndarray], list[int], Copier]] = {}
+        self._transfers: dict[Any, tuple[list[np.ndarray], list[int], list[int]]] = {}
 
     def upload(self, targets: list[int], arrays: Sequence[np.ndarray], stream: int) -> None:
         """The arrays are free on return. This memory is in use until the stream has made the copy."""
-        views, addresses, copier = self._transfer(tuple([(array.shape, array.dtype) for array in arrays]))
+        views, addresses, counts = self._transfer(tuple([(array.shape, array.dtype) for array in arrays]))
         for view, array in zip(views, arrays, strict=True):
             view[...] = array
-        copier.copy(targets, addresses, stream)
+        cuda.copy_bytes(targets, addresses, counts, stream)
 
     def download(self, layouts: Sequence[Layout], stream: int) -> list[np.ndarray]:
         """Views of this memory, which hold the contiguous arrays once the stream has made the copy."""
-        views, addresses, copier = self._transfer(tuple([(item.shape, numpy_dtype(item.dtype)) for item in layouts]))
-        copier.copy(addresses, [layout.address for layout in layouts], stream)
+        views, addresses, counts = self._transfer(tuple([(item.shape, numpy_dtype(item.dtype)) for item in layouts]))
+        cuda.copy_bytes(addresses, [layout.address for layout in layouts], counts, stream)
         return views
 
-    def _transfer(self, kinds: Any) -> tuple[list[np.ndarray], list[int], Copier]:
+    def _transfer(self, kinds: Any) -> tuple[list[np.ndarray], list[int], list[int]]:
         if transfer := self._transfers.get(kinds):
             return transfer
         counts = [math.prod(shape) * dtype.itemsize for shape, dtype in kinds]
@@ -88,7 +86,7 @@ class Staging:
             for (shape, dtype), offset in zip(kinds, offsets, strict=True)
         ]
         addresses = [self._memory.ctypes.data + offset for offset in offsets]
-        return self._transfers.setdefault(kinds, (views, addresses, Copier(counts, self._gpu_id)))
+        return self._transfers.setdefault(kinds, (views, addresses, counts))
 
 
 def _pinned(count: int) -> np.ndarray:
