@@ -64,8 +64,10 @@ def measured():
 
     def sample(_, frame):
         nonlocal sampled
-        last, sampled = sampled, time.process_time()
-        own[_own_function(frame)] += sampled - last
+        now = time.process_time()
+        spent, sampled = now - sampled, now  # First, since the next signal may interrupt this handler.
+        function = _own_function(frame)
+        own[function] += spent
 
     gc.callbacks.append(_collected)
     (watcher := threading.Thread(target=watch_memory)).start()
@@ -81,6 +83,7 @@ def measured():
         gc.callbacks.remove(_collected)
         finished.set()
         watcher.join()
-        peak, others = max(peak, resident_mib()), own.pop(None, 0)
-        figures |= {"seconds": seconds, "cpu": cpu, "own": cpu - others, "added_mib": peak - before, "peak_mib": peak}
+        peak = max(peak, resident_mib())
+        own.pop(None, 0)
+        figures |= {"seconds": seconds, "cpu": cpu, "own": own.total(), "added_mib": peak - before, "peak_mib": peak}
         figures["hottest"] = {name: round(spent, 2) for name, spent in own.most_common(6)}
