@@ -140,7 +140,7 @@ def test_bf16_through_numpy(device):
 
 @pytest.mark.parametrize("whole_graph", [True, False])
 def test_numpy_results_outlive_later_calls(device, whole_graph):
-    """Their sizes cross the limit of the copying kernel, and make the pinned memory grow."""
+    """Their sizes make the pinned memory grow."""
 
     def function(x, ids):
         return shift(x.flip(1) + 1, 1), ids * 2, x[:0], *(() if whole_graph else (ids.nonzero(), x.shape[0]))
