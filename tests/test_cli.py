@@ -12,7 +12,7 @@ from doc_samples import write_onnx
 from support import mlp, python
 
 from kilnrt import KilnError, load
-from kilnrt.cli import app, common, flags, main, shapes
+from kilnrt.cli import app, array_files, flags, main, shapes
 
 RANGE = ["--minShapes=input:1x16", "--opt-shapes", "input:4x16", "--max-shapes", "input:8x16"]
 
@@ -223,12 +223,12 @@ def test_what_a_c_library_prints_stays_off_stdout(tmp_path):
 
 def test_arrays_of_any_name_are_written_and_read(tmp_path):
     arrays = {"file": np.arange(3), "out/put:0": np.ones((2, 2))}
-    common.write_arrays(tmp_path / "Y.NPZ", arrays)
-    np.testing.assert_equal(common.read_arrays(tmp_path / "Y.NPZ"), arrays)
-    common.write_arrays(tmp_path / "y.npy", {"file": arrays["file"]})
+    array_files.write_arrays(tmp_path / "Y.NPZ", arrays)
+    np.testing.assert_equal(array_files.read_arrays(tmp_path / "Y.NPZ"), arrays)
+    array_files.write_arrays(tmp_path / "y.npy", {"file": arrays["file"]})
     assert np.load(tmp_path / "y.npy").tolist() == [0, 1, 2]
     with pytest.raises(KilnError, match="one array"):
-        common.write_arrays(tmp_path / "y.npy", arrays)
+        array_files.write_arrays(tmp_path / "y.npy", arrays)
 
 
 @pytest.mark.parametrize("command", ["", *typer.main.get_command(app).commands])

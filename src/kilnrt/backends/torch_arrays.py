@@ -18,10 +18,9 @@ from kilnrt.core.cuda import checked
 from kilnrt.core.spool import Distant
 from kilnrt.ir.nodes import dtype_name
 from kilnrt.ir.tensors import to_bytes, to_tensor
-from kilnrt.runtime.arrays import Layout
+from kilnrt.runtime.arrays import ALIGNMENT, Layout
 from kilnrt.runtime.host import host_view, numpy_layout
 
-_ALIGNMENT = 256
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
 
 # cuBLAS keeps a workspace for every stream that it has seen, so streams are used again, not destroyed.
@@ -96,7 +95,7 @@ class TorchArrays:
         return torch.from_numpy(host_view(layout, data)).to(self.device, copy=True)
 
     def dense(self, array: torch.Tensor) -> torch.Tensor:
-        return array if array.is_contiguous() and array.data_ptr() % _ALIGNMENT == 0 else self.clones([array])[0]
+        return array if array.is_contiguous() and array.data_ptr() % ALIGNMENT == 0 else self.clones([array])[0]
 
     def copy(self, targets: list[Any], sources: list[Any]) -> None:
         for target, source in zip(targets, sources, strict=True):

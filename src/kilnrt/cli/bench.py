@@ -7,7 +7,7 @@ from typing import Annotated
 
 from typer import Option
 
-from kilnrt.cli import common
+from kilnrt.cli import common, running
 from kilnrt.reports.text import printable
 
 
@@ -21,13 +21,13 @@ def bench(
     seconds: Annotated[float, Option(min=0, max=3600, help="How long to measure for.")] = 2.0,
     json: common.Json = False,
 ) -> None:
-    """Measure the latency of whole calls, with inputs that are already on the device."""
+    """Time whole calls, with inputs that are already on the device."""
     import statistics
 
     from kilnrt.runtime.latency import latencies_ms
 
-    fast = common.open_model(common.the_model(model, onnx, engine), shapes, precision, device)
-    inputs = common.synthetic_inputs(fast, shapes)
+    fast = running.open_model(common.the_model(model, onnx, engine), shapes, precision, device)
+    inputs = running.synthetic_inputs(fast, shapes)
     with common.results_only_on_stdout():
         times = sorted(latencies_ms(partial(fast.call_flat, inputs), fast.executor.arrays, seconds))
     figures = {"min": times[0], "median": statistics.median(times), "p99": times[len(times) * 99 // 100]}

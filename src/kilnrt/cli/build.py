@@ -8,7 +8,7 @@ from typing import Annotated, Any
 from typer import Option
 
 import kilnrt
-from kilnrt.cli import common
+from kilnrt.cli import array_files, common
 from kilnrt.cli.shapes import inputs
 from kilnrt.core.calibration import Calibration
 from kilnrt.core.errors import KilnError
@@ -66,7 +66,7 @@ def build(
         raise KilnError("Give --dla-core or --device, not both.")
     output = output or (None if save_engine else Path("model.kiln"))
     files = {key: path for key, path in (("output", output), ("engine", save_engine), ("scales", save_scales)) if path}
-    common.require_outputs([*files.values(), timing_cache], [model, *common.batch_files(data), scales])
+    common.require_outputs([*files.values(), timing_cache], [model, *array_files.batch_files(data), scales])
     if output and output.suffix.lower() != ".kiln":
         raise KilnError(f"--output is a file that ends in .kiln, not {output}. For an engine, use --save-engine.")
     if save_engine and save_engine.suffix.lower() in _MODEL_SUFFIXES:
@@ -102,8 +102,8 @@ def build(
 
         torch.backends.cudnn.allow_tf32 = False
     with common.results_only_on_stdout():
-        engine = kilnrt.build_engine(model, given, data=common.batches(data), **options) if save_engine else b""
-        fast = kilnrt.compile(model, given, data=common.batches(data), **options) if output else None
+        engine = kilnrt.build_engine(model, given, data=array_files.batches(data), **options) if save_engine else b""
+        fast = kilnrt.compile(model, given, data=array_files.batches(data), **options) if output else None
     if save_engine:
         with atomic_write(save_engine) as file:
             file.write(engine)

@@ -29,7 +29,8 @@ def cache(
 ) -> None:
     """List or clear the cache of programs, engines and tuning results."""
     from kilnrt.core.store import Store
-    from kilnrt.reports.table import printable, table
+    from kilnrt.reports.table import table
+    from kilnrt.reports.text import printable
 
     store = Store.of(cache_dir or True)
     if store.folder is None:

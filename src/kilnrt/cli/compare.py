@@ -9,7 +9,7 @@ import typer
 from typer import Argument, Option
 
 import kilnrt
-from kilnrt.cli import common
+from kilnrt.cli import array_files, common, running
 from kilnrt.core.errors import InputError
 
 
@@ -29,12 +29,12 @@ def compare(
     from kilnrt.compiled.comparing import as_arguments
     from kilnrt.ir.tensors import to_tensor
 
-    arrays = common.read_arrays(data) if data else None
+    arrays = array_files.read_arrays(data) if data else None
     with common.results_only_on_stdout():
         fast = kilnrt.load(file, device=device)
         if not isinstance(fast, kilnrt.CompiledModel):
             raise InputError(f"{file} is a plain engine, which holds no graph to compare. Give a .kiln file.")
-        given = common.synthetic_inputs(fast, shapes) if arrays is None else common.in_order(arrays, fast)
+        given = running.synthetic_inputs(fast, shapes) if arrays is None else array_files.in_order(arrays, fast)
         inputs, kwargs = as_arguments(fast, [to_tensor(array, str(data)) for array in given])
         found = kilnrt.compare(model, fast, inputs, kwargs=kwargs, minimal=minimal)
     common.show(json, found.to_dict(), found.text(every_layer))

@@ -1,7 +1,7 @@
 """`kilnrt explain`."""
 
 import kilnrt
-from kilnrt.cli import common
+from kilnrt.cli import array_files, common
 from kilnrt.cli.shapes import inputs
 
 
@@ -23,7 +23,7 @@ def explain(
         report = kilnrt.explain(
             common.the_model(model, onnx),
             inputs(shapes, min_shapes, opt_shapes, max_shapes),
-            data=common.batches(data),
+            data=array_files.batches(data),
             precision=precision,
             torch_executed_ops=common.listed(torch_executed_ops),
             min_block_size=min_block_size,

@@ -31,7 +31,8 @@ def _program(file: str) -> tuple[Any, list[str]]:
 
     from kilnrt.artifact import container
     from kilnrt.reports.report import Report
-    from kilnrt.reports.table import printable, table
+    from kilnrt.reports.table import table
+    from kilnrt.reports.text import printable
 
     with container.opened(file) as (manifest, reader):
         sizes, report = reader.sizes, msgspec.convert(manifest.report, Report)
@@ -60,7 +61,8 @@ def _program(file: str) -> tuple[Any, list[str]]:
 def _engine(path: str) -> tuple[Any, list[str]]:
     """The header says what built it. For the rest, that TensorRT must open it on a GPU."""
     from kilnrt.artifact import engine_file
-    from kilnrt.reports.table import printable, table
+    from kilnrt.reports.table import table
+    from kilnrt.reports.text import printable
     from kilnrt.runtime.plain_engine import described
 
     file = engine_file.opened(path)

@@ -9,7 +9,7 @@ from typing import Annotated, Any
 from typer import Option
 
 import kilnrt
-from kilnrt.cli import common
+from kilnrt.cli import common, running
 from kilnrt.cli.shapes import inputs
 from kilnrt.core.errors import KilnError
 
@@ -65,8 +65,8 @@ def profile(
             measure = kilnrt.run_with_nvtx if nvtx else kilnrt.profile
             before = measure(model, inputs(shapes, None, None, None), device=device)
         if not uncompiled:
-            fast = common.open_model(model, shapes, precision, device)
-            after = _measured(fast, common.synthetic_inputs(fast, shapes), nvtx)
+            fast = running.open_model(model, shapes, precision, device)
+            after = _measured(fast, running.synthetic_inputs(fast, shapes), nvtx)
     if (result := after or before) is None:
         common.show(json, {}, "Ran the model with NVTX ranges.")
         return

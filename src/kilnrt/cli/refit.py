@@ -8,7 +8,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 import kilnrt
-from kilnrt.cli import common
+from kilnrt.cli import array_files, common
 from kilnrt.core.errors import InputError
 from kilnrt.reports.text import printable
 
@@ -29,12 +29,12 @@ def refit(
     """Give a compiled model new weights, verify it and save it."""
     if output and output.suffix.lower() != ".kiln":
         raise InputError(f"--output is a file that ends in .kiln, not {output}.")
-    common.require_outputs([output or model], [weights, *common.batch_files(data)])
+    common.require_outputs([output or model], [weights, *array_files.batch_files(data)])
     with common.results_only_on_stdout():
         fast = kilnrt.load(model, device=device)
         if output is None:
             _require_same_device(output := model, fast)
-        report = fast.refit(weights, data=common.batches(data), tolerance=tolerance)
+        report = fast.refit(weights, data=array_files.batches(data), tolerance=tolerance)
         fast.save(output)
     common.show(as_json, report.to_dict() | {"output": str(output)}, f"{report}\nWrote {printable(output)}")
 

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 from typer import Option
 
-from kilnrt.cli import common
+from kilnrt.cli import array_files, common, running
 
 _SHOWN_VALUES = 4
 
@@ -33,15 +33,15 @@ def run(
 
     model = common.the_model(model, onnx, engine)
     common.require_outputs([output], [model, data])
-    arrays = common.read_arrays(data) if data else None
-    fast = common.open_model(model, shapes, precision, device, arrays)
-    inputs = common.synthetic_inputs(fast, shapes) if arrays is None else common.in_order(arrays, fast)
+    arrays = array_files.read_arrays(data) if data else None
+    fast = running.open_model(model, shapes, precision, device, arrays)
+    inputs = running.synthetic_inputs(fast, shapes) if arrays is None else array_files.in_order(arrays, fast)
     with common.results_only_on_stdout():
         values = [np.asarray(on_host(value, fast.executor.arrays)) for value in fast.call_flat(inputs)]
     results = dict(zip(fast.signature.result_names, values, strict=True))
     if output:  # An .npy cannot name the types that NumPy lacks.
         is_foreign = {name: array.dtype.type.__module__ != "numpy" for name, array in results.items()}
-        common.write_arrays(output, {n: a.astype(np.float32) if is_foreign[n] else a for n, a in results.items()})
+        array_files.write_arrays(output, {n: a.astype(np.float32) if is_foreign[n] else a for n, a in results.items()})
     rows = [(name, array.dtype.name, list(array.shape), _first_values(array)) for name, array in results.items()]
     columns = ("name", "dtype", "shape", "first_values")
     common.show(json, {"results": [dict(zip(columns, row, strict=True)) for row in rows]}, table(columns, rows))

@@ -22,8 +22,7 @@ from kilnrt.core.errors import BuildError, VerificationError
 from kilnrt.core.events import Events
 from kilnrt.core.options import Options
 from kilnrt.core.store import digest
-from kilnrt.ir.graph import Graph
-from kilnrt.ir.nodes import is_computed, is_tensor
+from kilnrt.ir.nodes import is_tensor
 from kilnrt.ir.region import Region
 from kilnrt.planner import remedies
 from kilnrt.planner.checks import Checks
@@ -63,7 +62,7 @@ def plain_engine(prepared: Prepared, options: Options, events: Events) -> bytes:
     if key and (stored := store.read("engines", key)):
         (layout, is_parsed), plan = stored
         with suppress(Exception):  # Then it is built again.
-            region = None if is_parsed else _whole(split(prepared.graph, "tensorrt", options).graph)
+            region = None if is_parsed else Region.whole(split(prepared.graph, "tensorrt", options).graph, "tensorrt")
             _verify_engine(
                 _Engine(plan, msgspec.convert(layout, EngineLayout), region), prepared, checks, options, events
             )
@@ -121,14 +120,9 @@ def _build(prepared: Prepared, options: Options, events: Events) -> _Engine:
             if not parts.refusals:
                 raise
     parts.require_full()
-    region, names = _whole(parts.graph), ([spec.name for spec in signature.inputs], signature.result_names)
+    region = Region.whole(parts.graph, "tensorrt")
+    names = [spec.name for spec in signature.inputs], signature.result_names
     return _Engine(*build_plan(region, *settings, names), region)
-
-
-def _whole(graph: Graph) -> Region:
-    region = Region(graph, "tensorrt", list(filter(is_computed, graph.fx.nodes)), graph.outputs)
-    region.inputs = graph.inputs
-    return region
 
 
 def _verify(step: Runnable, checks: Checks, device: Device) -> None:

@@ -18,10 +18,10 @@ from kilnrt.core.inputs import Dim, Input
 from kilnrt.core.structure import describe
 from kilnrt.frontends import source
 from kilnrt.frontends.arguments import is_leaf
+from kilnrt.frontends.imported.inputs import MAX_HELD
 from kilnrt.ir.tensors import is_array, to_tensor
 
 MAX_BATCHES = 10_000  # A loader can be endless.
-_MAX_HELD = 32
 
 
 @dataclass
@@ -42,7 +42,7 @@ class _Seen:
                 f"{self.example.dtype}{list(self.example.shape)} in another. Only its sizes may vary."
             )
         self.shapes.append(tuple(tensor.shape))
-        if tensor.ndim <= 1 and tensor.numel() <= _MAX_HELD:
+        if tensor.ndim <= 1 and tensor.numel() <= MAX_HELD:
             self.elements.append(tuple(tensor.reshape(-1).tolist()))
         if tensor.numel() and not (tensor.is_floating_point() or tensor.is_complex()):
             self.low, self.high = min(self.low, int(tensor.min())), max(self.high, int(tensor.max()))

@@ -1,4 +1,4 @@
-"""How far a result is from the reference, and how far it may be."""
+"""The answers that a program is held to, and what its graph says of how closely it can meet them."""
 
 from __future__ import annotations
 
@@ -10,7 +10,6 @@ import torch
 
 from kilnrt.core.dtypes import largest
 from kilnrt.core.tolerances import LIMITS, QUANTIZED, distance, logit_distance
-from kilnrt.core.tolerances import LOSS_FACTOR as LOSS_FACTOR
 from kilnrt.ir.graph import Graph
 from kilnrt.ir.nodes import aten, descendants, dtype_name, is_op, tensors
 from kilnrt.ir.quantization import QUANTIZE

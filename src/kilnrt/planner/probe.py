@@ -12,12 +12,13 @@ from torch.fx import Node
 from kilnrt.backends.base import Target
 from kilnrt.backends.pytorch import evaluate
 from kilnrt.core.signature import Sizes
+from kilnrt.core.tolerances import LIMITS
 from kilnrt.ir.graph import Graph
 from kilnrt.ir.nodes import is_op, is_tensor, producer, tensors
 from kilnrt.ir.origins import where
 from kilnrt.ir.region import Region
 from kilnrt.ir.tensors import placed
-from kilnrt.planner.accuracy import LIMITS, Expected
+from kilnrt.planner.accuracy import Expected
 from kilnrt.planner.checks import Checks, Mismatch, same_draws
 from kilnrt.planner.measured import carve, leading_to
 from kilnrt.planner.partition import results_of

@@ -13,11 +13,12 @@ import torch
 from kilnrt.core import sizes as size_math
 from kilnrt.core.errors import CaptureError, InputError, summary
 from kilnrt.core.signature import Signature, Sizes
+from kilnrt.core.tolerances import QUANTIZED
 from kilnrt.frontends.source import Source
 from kilnrt.ir.graph import Graph
 from kilnrt.ir.nodes import dtype_name, is_random
 from kilnrt.ir.symbolic import points
-from kilnrt.planner.accuracy import QUANTIZED, Expected, coarsest_precision, exact_results, sigmoid_results
+from kilnrt.planner.accuracy import Expected, coarsest_precision, exact_results, sigmoid_results
 from kilnrt.planner.checks import Check, Checks, same_draws
 from kilnrt.planner.synthetic import choose_fills, generate
 

@@ -15,13 +15,13 @@ from torch.fx import Node
 
 from kilnrt.backends.base import Target
 from kilnrt.core.errors import BuildError, summary
+from kilnrt.core.tolerances import LIMITS
 from kilnrt.ir.graph import Graph
 from kilnrt.ir.nodes import is_weight, op_name, producer, tensors
 from kilnrt.ir.origins import where
 from kilnrt.ir.region import Region
 from kilnrt.ir.tensors import placed
 from kilnrt.planner import remedies
-from kilnrt.planner.accuracy import LIMITS
 from kilnrt.planner.checks import Checks, Mismatch, same_draws
 from kilnrt.planner.narrow import fewest
 from kilnrt.planner.partition import Partition, arrange

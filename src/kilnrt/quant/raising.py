@@ -12,9 +12,10 @@ from torch import Tensor
 from torch.fx import Node
 
 from kilnrt.ir.graph import Graph
-from kilnrt.ir.nodes import ancestors, apply, aten, is_aten, is_op, is_random, is_tensor, is_weight, value
+from kilnrt.ir.nodes import aten, is_aten, is_op, is_random, is_tensor, is_weight, value
 from kilnrt.ir.quantization import QUANTIZE, RANGES
 from kilnrt.passes.canonical import canonicalize
+from kilnrt.passes.constants import constant_value
 
 
 def raise_quantization(graph: Graph, format: str) -> None:
@@ -89,8 +90,4 @@ class _Matcher:
         return node, torch.zeros(())
 
     def _value(self, node: Node) -> Tensor:
-        results: dict[Node, Any] = {}
-        for step in ancestors([node]):
-            known = is_weight(step)
-            results[step] = self._graph.weights.evaluate(str(step.target)) if known else apply(step, results.get)
-        return results[node].cpu()
+        return constant_value(self._graph, node).cpu()

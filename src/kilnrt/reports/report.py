@@ -8,7 +8,8 @@ from typing import Any
 
 import msgspec
 
-from kilnrt.reports.table import printable, table
+from kilnrt.reports.table import table
+from kilnrt.reports.text import printable
 
 
 @dataclass(frozen=True)

@@ -13,8 +13,7 @@ from rich.cells import cell_len
 
 from kilnrt.core.errors import KilnError
 from kilnrt.reports import tree
-from kilnrt.reports.text import printable as printable
-from kilnrt.reports.text import trimmed
+from kilnrt.reports.text import printable, trimmed
 
 _GAP = "  "
 _ROOMY = 100

@@ -9,7 +9,7 @@ from typing import Any, TextIO
 from tqdm.auto import tqdm
 
 from kilnrt.core import training
-from kilnrt.reports.table import printable
+from kilnrt.reports.text import printable
 
 _COUNTED = "{desc} {percentage:3.0f}%|{bar}| {n_fmt}/{total_fmt} {unit} [{elapsed}<{remaining}{postfix}]"
 _UNCOUNTED = "{desc} {n_fmt}/? {unit} [{elapsed}{postfix}]"

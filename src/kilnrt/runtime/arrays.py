@@ -7,6 +7,9 @@ from collections.abc import Callable, Hashable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple, Protocol
 
+ALIGNMENT = 256
+"""Of every buffer that a step is given. TensorRT requires it."""
+
 
 class Layout(NamedTuple):
     """Where an array's elements lie. `strides` are in bytes, and `gpu_id` is `None` on the host."""

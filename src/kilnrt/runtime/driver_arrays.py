@@ -22,13 +22,11 @@ from kilnrt.core.cuda import checked, ensure_context
 from kilnrt.core.dtypes import numpy_dtype
 from kilnrt.core.errors import InputError
 from kilnrt.runtime import device_array, device_memory
-from kilnrt.runtime.arrays import Layout
+from kilnrt.runtime.arrays import ALIGNMENT, Layout
 from kilnrt.runtime.device_array import DeviceArray, dense_layout, fetched, is_dense
 from kilnrt.runtime.device_memory import DEFAULT_STREAM, Block, GraphMemory
 from kilnrt.runtime.host import dtype_name, host_view
 from kilnrt.runtime.libraries import wait
-
-_ALIGNMENT = 256
 
 
 class _Thread(threading.local):
@@ -145,7 +143,7 @@ class DriverArrays:
 
     def dense(self, array: Any) -> Any:
         layout = self.layout(array)
-        return array if is_dense(layout) and layout.address % _ALIGNMENT == 0 else self.clones([array])[0]
+        return array if is_dense(layout) and layout.address % ALIGNMENT == 0 else self.clones([array])[0]
 
     def copy(self, targets: list[Any], sources: list[Any]) -> None:
         for target, source in zip(targets, sources, strict=True):

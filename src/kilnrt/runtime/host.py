@@ -16,9 +16,8 @@ from cuda.bindings import driver
 from kilnrt.core import cuda
 from kilnrt.core.cuda import checked
 from kilnrt.core.dtypes import numpy_dtype
-from kilnrt.runtime.arrays import Arrays, Layout
+from kilnrt.runtime.arrays import ALIGNMENT, Arrays, Layout
 
-_ALIGNMENT = 256
 _LEAST_BYTES = 1 << 16
 _MAX_REMEMBERED_SHAPES = 256
 
@@ -74,7 +73,7 @@ class Staging:
         if transfer := self._transfers.get(kinds):
             return transfer
         counts = [math.prod(shape) * dtype.itemsize for shape, dtype in kinds]
-        *offsets, total = itertools.accumulate((count + -count % _ALIGNMENT for count in counts), initial=0)
+        *offsets, total = itertools.accumulate((count + -count % ALIGNMENT for count in counts), initial=0)
         if total >= len(self._memory):
             with cuda.setting_up:
                 self._transfers, self._memory = {}, b""

@@ -16,11 +16,10 @@ from kilnrt.core import cuda
 from kilnrt.core import sizes as size_math
 from kilnrt.core.cuda import checked
 from kilnrt.core.signature import Sizes
-from kilnrt.runtime.arrays import Arrays
+from kilnrt.runtime.arrays import ALIGNMENT, Arrays
 from kilnrt.runtime.engine import Binding
 from kilnrt.runtime.outline import Op
 
-_ALIGNMENT = 256
 _MAX_REMEMBERED_SIZES = 256
 _TRITON_EXTRA_ARGUMENTS = 2  # Two scratch pointers, which these kernels do not use.
 
@@ -227,7 +226,7 @@ def place(byte_counts: list[int], uses: list[list[int]]) -> tuple[list[int], int
     for index, buffers in enumerate(uses):
         for buffer in buffers:
             if buffer not in live:
-                size, start = -(-byte_counts[buffer] // _ALIGNMENT) * _ALIGNMENT, 0
+                size, start = -(-byte_counts[buffer] // ALIGNMENT) * ALIGNMENT, 0
                 for begin, end in sorted(live.values()):
                     if start + size <= begin:
                         break

@@ -21,10 +21,10 @@ from kilnrt.backends.fused.tasks import Buffer, Schedule, Task
 from kilnrt.ir.nodes import ancestors, dtype_name, is_computed, value
 from kilnrt.ir.outline import outline
 from kilnrt.ir.region import Region
+from kilnrt.runtime.arrays import ALIGNMENT
 from kilnrt.runtime.engine import Binding
 from kilnrt.runtime.kernels import KernelLayout, Launch
 
-_ALIGNMENT = 256
 _MAX_TIMED = 512
 _MAX_PREFETCH_BYTES = 12 << 20  # More would push the activations out of L2.
 
@@ -122,7 +122,7 @@ class Lowering:
                     with self.schedule.packing as packing:
                         packing.add_slot(str(end), data := buffer.make().to(device, buffer.dtype))
                     data = data.reshape(-1).contiguous().view(torch.uint8)
-                    parts.append(F.pad(data, (0, -len(data) % _ALIGNMENT)))
+                    parts.append(F.pad(data, (0, -len(data) % ALIGNMENT)))
                     self._offsets[buffer], end = end, end + len(parts[-1])
             return start, min(end - start, _MAX_PREFETCH_BYTES)
 

@@ -13,12 +13,13 @@ from torch import Tensor, fx
 
 from kilnrt.core.errors import RefitError, summary
 from kilnrt.core.signature import Sizes
+from kilnrt.core.tolerances import QUANTIZED
 from kilnrt.ir import serialize
 from kilnrt.ir.catalog import Catalog
 from kilnrt.ir.nodes import apply, aten, is_weight
 from kilnrt.ir.quantization import QUANTIZE
 from kilnrt.ir.tensors import placed
-from kilnrt.planner.accuracy import QUANTIZED, Expected
+from kilnrt.planner.accuracy import Expected
 from kilnrt.planner.checks import Check, Checks, same_draws
 
 Lookup = Callable[[fx.Node], Any]

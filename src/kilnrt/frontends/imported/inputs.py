@@ -16,7 +16,7 @@ from kilnrt.frontends.arguments import Arguments, parse_named
 from kilnrt.frontends.imported.graph import Declared, Model
 from kilnrt.ir.nodes import dtype_name
 
-_MAX_HELD = 32
+MAX_HELD = 32
 
 
 def arguments_for(model: Model, inputs: Any, kwargs: Mapping[str, Any] | None) -> Arguments:
@@ -51,7 +51,7 @@ def shape_inputs(model: Model) -> list[str]:
     """The small inputs whose values, and nothing but sizes and constants besides, some op needs as numbers."""
     sources: dict[str | None, frozenset[str]] = dict.fromkeys(model.constants | model.weights, frozenset())
     for name, item in zip(model.main.inputs, model.inputs, strict=True):
-        if item.shape is not None and len(item.shape) <= 1 and _is_fixed(item) and sum(item.shape) <= _MAX_HELD:  # type: ignore[arg-type]
+        if item.shape is not None and len(item.shape) <= 1 and _is_fixed(item) and sum(item.shape) <= MAX_HELD:  # type: ignore[arg-type]
             sources[name] = frozenset([item.name])
     found: set[str] = set()
     for node in model.main.walk():
