@@ -95,3 +95,13 @@ def test_ranges_that_must_agree_need_no_shared_dim(device):
     fast = compile_on(device, model, [rows, rows])
     for x in (torch.randn(2, batch, 16, device=device) for batch in (1, 3, 8)):
         assert_close(fast(*x), model(*x))
+
+
+def test_a_paddle_program_that_powershell_saved(tmp_path):
+    paddle = pytest.importorskip("paddle")
+    (layer := paddle.nn.Linear(16, 3)).eval()
+    paddle.jit.save(layer, str(tmp_path / "inference"), [paddle.static.InputSpec([2, 16])])
+    (tmp_path / "inference.json").write_text((tmp_path / "inference.json").read_text() + "\r\n", "utf-16")
+    fast = kilnrt.compile(tmp_path, device="cpu")
+    assert_close(fast(X.numpy()), layer(paddle.ones([2, 16])).numpy())
+    assert "in Paddle" in fast.report.reference
