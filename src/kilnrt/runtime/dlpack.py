@@ -7,11 +7,10 @@ and one that is made is NumPy's, with the device and the type put right.
 from __future__ import annotations
 
 import ctypes
+import re
 from typing import Any
 
 import numpy as np
-
-from kilnrt.core.dtypes import numpy_dtype
 
 CPU, CUDA, PINNED, MANAGED = 1, 2, 3, 13
 
@@ -24,7 +23,7 @@ _CODES = {
     "float8_e4m3fn": 10,
     "float8_e5m2": 12,
 }
-_DTYPES = {(code, numpy_dtype(name).itemsize * 8, 1): name for name, code in _CODES.items()}
+_DTYPES = {(code, next(map(int, re.findall(r"\d+", name)), 8), 1): name for name, code in _CODES.items()}
 
 
 class _Tensor(ctypes.Structure):

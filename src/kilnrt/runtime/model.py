@@ -15,7 +15,6 @@ from typing import TYPE_CHECKING, Any, NoReturn
 import numpy as np
 
 from kilnrt.core.device import Device
-from kilnrt.core.dtypes import numpy_dtype
 from kilnrt.core.errors import InputError, KilnError
 from kilnrt.core.signature import Signature, Sizes
 from kilnrt.runtime import targets
@@ -29,7 +28,6 @@ if TYPE_CHECKING:
 DEFAULT_CONTEXTS = 4
 
 _MAX_KNOWN_CALLS = 4096
-_BFLOAT16 = numpy_dtype("bfloat16")
 
 
 class Model:
@@ -220,7 +218,8 @@ class Model:
             return value
         if not as_numpy:
             return self._arrays.from_host(value)
-        return value.astype(np.float32) if value.dtype == _BFLOAT16 else value  # Few programs can read NumPy's BF16.
+        # Few programs can read NumPy's BF16.
+        return value.astype(np.float32) if value.dtype.type.__name__ == "bfloat16" else value
 
     def _captured(self) -> set[Sizes]:
         return {sizes for replayer in self._executor.replayers for sizes in list(replayer.graphs)}
