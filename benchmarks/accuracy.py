@@ -60,7 +60,7 @@ def text(name, folder, device):
 
 
 def images(name, folder, device):
-    """Half of the images each, drawn at random."""
+    """kilnrt gets a quarter of the images, drawn at random."""
     ids = sorted(path.name for path in folder.iterdir() if path.is_dir())
     classes = IMAGENETTE if set(ids) <= IMAGENETTE.keys() else {key: index for index, key in enumerate(ids)}
     random.Random(0).shuffle(files := sorted(folder.glob("*/*.JPEG")))
@@ -73,7 +73,7 @@ def images(name, folder, device):
         return [x, torch.tensor([classes[path.parent.name] for path in paths], device=device)]
 
     model = transformers.AutoModelForImageClassification.from_pretrained(name, dtype=torch.float32)
-    return FirstResult(model, "pixel_values"), read(files[::2]), read(files[1::2])
+    return FirstResult(model, "pixel_values"), read(files[: len(files) // 4]), read(files[len(files) // 4 :])
 
 
 def top1(logits, batch):
@@ -114,7 +114,7 @@ def main():
     data = [batch for batch in zip(*(column.split(BATCH) for column in seen), strict=True) if len(batch[0]) == BATCH]
     example, settings, start = data[0][:-1], {"backends": given.backends, "device": given.device}, time.perf_counter()
     budget = {"data": data, "metric": top1, "tolerance": given.tolerance, "on_event": quiet_while_choosing()}
-    fast = kilnrt.compile(model, example, precision="auto", **budget, **settings)
+    fast = kilnrt.compile(model, example, precision="auto", cache=False, **budget, **settings)
     seconds = time.perf_counter() - start
     print(fast.report, flush=True)
 

@@ -319,10 +319,12 @@ def test_in_fp16_no_cast_comes_between_the_op_and_its_product():
 @pytest.mark.gpu
 @pytest.mark.parametrize("format", FORMATS)
 def test_on_a_gpu_the_rest_of_an_fp32_model_goes_to_fp16(format):
-    model, data = mlp(32), batches(width=32)
-    fast = kilnrt.compile(model, data=data, precision=format, device="cuda", backends="fused", time_budget=0)
+    model, data = Function(lambda m, x: m(x) @ x.T, m=mlp(32)), batches(width=32)
+    settings = {"device": "cuda", "backends": "fused", "time_budget": 0}
+    fast = kilnrt.compile(model, data=data, precision=format, **settings)
+    assert [row.precision for row in fast.report.layers] == [format, format, "fp16"]
     found = fast(data[1])
-    assert found.dtype == torch.float32 and torch.equal(found, found.half().float()) and not fast.report.repairs
+    assert found.dtype == torch.float32 and not fast.report.repairs
     assert 1e-3 < relative_error(found, model(data[1])) < 0.1
 
 
