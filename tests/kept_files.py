@@ -62,11 +62,12 @@ def layers():
     return nn.Sequential(nn.Linear(16, 32), nn.GELU(), nn.Linear(32, 16))
 
 
+_EAGER = {"backends": ["eager"]}  # Or a GPU would try every plan on loading.
 _TENSORRT = {"backends": ["tensorrt"], "min_block_size": 1}
 # Each file's model, device and options, and the back ends of its steps.
 RECIPES = {
-    "eager": (Flow, "cpu", {}, {"eager"}),
-    "int8": (layers, "cpu", {"precision": "int8", "data": [waves(5, 16) * 3, waves(1, 16)]}, {"eager"}),
+    "eager": (Flow, "cpu", _EAGER, {"eager"}),
+    "int8": (layers, "cpu", _EAGER | {"precision": "int8", "data": [waves(5, 16) * 3, waves(1, 16)]}, {"eager"}),
     "no_gpu": (layers, "cpu", _TENSORRT | {"require_full_compilation": True, "precision": "fp16"}, {"tensorrt"}),
     "tensorrt": (Gate, "cuda", _TENSORRT | {"torch_executed_ops": ["sigmoid"]}, {"tensorrt", "eager"}),
     "fused": (layers, "cuda", {"backends": ["fused"], "precision": "fp16", "time_budget": 5}, {"fused"}),

@@ -218,12 +218,13 @@ def a_damaged_engine_is_refused():
 
 @case
 def an_engine_without_its_weights_is_refused():
-    try:
-        Path("stripped.engine").write_bytes(plain_engines.product(["REFIT", "STRIP_PLAN"]))
-    except KilnError:
-        pytest.skip("TensorRT for RTX 1.5 and 1.6 cannot build it on Hopper")
-    with pytest.raises(KilnError, match="without its weights"):
-        kilnrt.load("stripped.engine")
+    for flags in (["STRIP_PLAN"], ["STRIP_PLAN", "REFIT"]):
+        try:
+            Path("stripped.engine").write_bytes(plain_engines.product(flags))
+        except KilnError:
+            pytest.skip("TensorRT for RTX 1.5 and 1.6 cannot build it on Hopper")
+        with pytest.raises(KilnError, match="without its weights"):
+            kilnrt.load("stripped.engine")
     Path("refittable.engine").write_bytes(plain_engines.product(["REFIT"]))
     assert (kilnrt.load("refittable.engine")(np.eye(64, dtype=np.float16)) == np.tile(MATRIX, (8, 8))).all()
 

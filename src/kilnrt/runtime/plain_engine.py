@@ -209,13 +209,10 @@ class PlainEngineStep(EngineStep):
 
 
 def _is_stripped(library: Library, engine: Any) -> bool:
-    """Such an engine loads and runs, and gives wrong answers."""
-    if not engine.refittable:
-        return False
-    kinds = getattr(library.trt, "EngineStat", None)  # From TensorRT 10.13 on.
-    if kinds and engine.get_engine_stat(kinds.STRIPPED_WEIGHTS_SIZE) > 0:
-        return True
-    return bool(library.trt.Refitter(engine, library.logger).get_missing_weights())
+    """Such an engine loads and runs, and gives wrong answers. Any other has the size -1, from TensorRT 10.13 on."""
+    kinds = getattr(library.trt, "EngineStat", None)
+    size = engine.get_engine_stat(kinds.STRIPPED_WEIGHTS_SIZE) if kinds else -1
+    return size > 0 or (size == 0 and engine.refittable)
 
 
 def _none(_: str) -> None:
