@@ -60,7 +60,7 @@ def text(name, folder, device):
 
 
 def images(name, folder, device):
-    """kilnrt gets a quarter of the images, drawn at random."""
+    """Half of the images each, drawn at random."""
     ids = sorted(path.name for path in folder.iterdir() if path.is_dir())
     classes = IMAGENETTE if set(ids) <= IMAGENETTE.keys() else {key: index for index, key in enumerate(ids)}
     random.Random(0).shuffle(files := sorted(folder.glob("*/*.JPEG")))
@@ -73,7 +73,7 @@ def images(name, folder, device):
         return [x, torch.tensor([classes[path.parent.name] for path in paths], device=device)]
 
     model = transformers.AutoModelForImageClassification.from_pretrained(name, dtype=torch.float32)
-    return FirstResult(model, "pixel_values"), read(files[: len(files) // 4]), read(files[len(files) // 4 :])
+    return FirstResult(model, "pixel_values"), read(files[::2]), read(files[1::2])
 
 
 def top1(logits, batch):
