@@ -18,7 +18,8 @@ _PHONEMES = 64
 _RUNNERS = ["kilnrt", "kilnrt-fp16", "tensorrt-onnx"]
 ENTRIES = [
     *(("minilm", 1, runner) for runner in [*_RUNNERS, "kilnrt-fp16-pytorch"]),
-    *((*row, runner) for row in (("ocr-det", 1), ("ocr-rec", 8)) for runner in [*_RUNNERS, "kilnrt-paddle"]),
+    *(("ocr-det", 1, runner) for runner in ("kilnrt", "tensorrt-onnx", "kilnrt-paddle")),  # It loses too much in FP16.
+    *(("ocr-rec", 8, runner) for runner in [*_RUNNERS, "kilnrt-paddle"]),
     *(("piper", 1, runner) for runner in ("kilnrt-tensorrt", "kilnrt-eager")),
 ]
 

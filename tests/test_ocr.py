@@ -64,8 +64,9 @@ def test_the_example_reads_a_file_with_paddle_models(tmp_path):
 @pytest.mark.gpu
 @pytest.mark.parametrize("form", ["paddle", "onnx"])
 def test_one_engine_each_reads_what_paddle_reads(form):
+    # The detector loses about as much in TF32 as is allowed, so the planner may take it out of TF32.
     models = [
-        compile_on("cuda", pp_ocr("det", form), [PAGES]),
+        compile_on("cuda", pp_ocr("det", form), [PAGES], repair=True),
         compile_on("cuda", pp_ocr("rec", form), [STRIPS], precision="fp16"),
     ]
     print(*(model.report for model in models), sep="\n")

@@ -38,8 +38,9 @@ def test_pp_ocr_becomes_one_engine_with_dynamic_shapes(part):
 
 @pytest.mark.parametrize("part", OCR_SHAPES)
 def test_pp_ocr_matches(part, device):
+    """On noise the detector's sigmoid is far out in its tail, where TF32 costs 3% and the planner may repair."""
     path = downloads.pp_ocr(part, "onnx")
-    fast = compile_on(device, path, [Input(OCR_SHAPES[part])], require_full_compilation=True)
+    fast = compile_on(device, path, [Input(OCR_SHAPES[part])], require_full_compilation=True, repair=part == "det")
     print(fast.report)
     for shape in OCR_CALLS[part]:
         x = onnx_models.text_image(*shape) + torch.randn(shape) / 32

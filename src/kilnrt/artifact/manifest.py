@@ -92,7 +92,6 @@ class StoredChecks:
     exact: tuple[bool, ...]
     draws_random: bool
     checks: tuple[StoredCheck, ...]
-    sigmoids: tuple[int, ...] = ()
 
 
 def installed_versions() -> dict[str, str]:

@@ -163,7 +163,7 @@ def _differences(contents: Contents, wanted: list[Any], results: list[Any]) -> l
         loss = max((check.losses()[index] for check in checks.checks), default=0.0)
         tolerance = allowed_error(checks.precision, checks.exact[index], math.inf, partial(float, loss))
         expected = Expected.of(right)
-        error = math.inf if expected.mismatch(result) else checks.error(index, expected, result)
+        error = math.inf if expected.mismatch(result) else expected.error(result)
         rows.append(Difference(name, "", error, tolerance))
     return rows
 

@@ -158,13 +158,7 @@ def _store_checks(checks: Checks) -> tuple[Any, dict[str, torch.Tensor]]:
     )
     values = {f"{i}.{j}": e.values for i, check in enumerate(checks.checks) for j, e in enumerate(check.expected)}
     summary = StoredChecks(
-        checks.reference,
-        checks.precision,
-        checks.fills,
-        tuple(checks.exact),
-        checks.draws_random,
-        stored,
-        checks.sigmoids,
+        checks.reference, checks.precision, checks.fills, tuple(checks.exact), checks.draws_random, stored
     )
     return msgspec.to_builtins(summary), values
 
@@ -182,12 +176,5 @@ def _load_checks(signature: Signature, data: Any, values: dict[str, torch.Tensor
         for i, check in enumerate(stored.checks)
     ]
     return Checks(
-        signature,
-        stored.reference,
-        stored.precision,
-        stored.fills,
-        stored.exact,
-        checks,
-        stored.draws_random,
-        sigmoids=stored.sigmoids,
+        signature, stored.reference, stored.precision, stored.fills, stored.exact, checks, stored.draws_random
     )

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from functools import cache, partial
+from functools import cache
 from typing import Any
 
 import msgspec
@@ -133,15 +133,10 @@ def judged(
     if (found.shape, found.dtype) != (check.shapes[index], wanted.dtype):
         raise VerificationError(f"is {found.dtype}{list(found.shape)}, not {wanted.dtype}{list(check.shapes[index])}")
     found, limit = found.reshape(-1)[:: check.strides[index]], largest(wanted.dtype.name)
-    is_sigmoid = index in checks.sigmoids and wanted.dtype == np.float32
     if limit and wanted.itemsize < 4:
         found, wanted = found.astype(np.float32), wanted.astype(np.float32)
     with np.errstate(all="ignore"):
         error = tolerances.distance(np, found, wanted, limit)
-        if is_sigmoid:
-            error = tolerances.sigmoid_error(
-                checks.precision, error, partial(tolerances.logit_distance, np, found, wanted)
-            )
     tolerance = tolerances.allowed_error(checks.precision, checks.exact[index], error, lambda: check.errors[index])
     if error > tolerance:
         raise VerificationError(f"is off by {error:.1e}, where {tolerance:.1e} is allowed")

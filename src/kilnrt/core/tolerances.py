@@ -20,8 +20,6 @@ LIMITS = {
 LOSS_FACTOR = 4
 # One element may be off by this many tolerances, relative to the largest.
 _OUTLIER_FACTOR = 20
-# Below this mean probability, a detector has found nothing.
-_NOTHING_FOUND = 1e-4
 
 
 def allowed_error(precision: str, exact: bool, error: float, loss: Callable[[], float]) -> float:
@@ -49,23 +47,3 @@ def distance(library: Any, found: Any, wanted: Any, largest: float | None) -> fl
     peak, norm = wanted.max() if wanted.any() else 1.0, library.linalg.norm
     spread = float(norm(difference / peak)) / max(float(norm(wanted / peak)), 1)
     return math.inf if math.isnan(spread) else max(spread, float(difference.max() / peak) / _OUTLIER_FACTOR)
-
-
-def logit_distance(library: Any, found: Any, wanted: Any) -> float:
-    """The distance before an FP32 sigmoid that finds nothing, and infinite for one that finds something.
-
-    In its tail a sigmoid is an exponential. So `distance` sees the few largest elements alone, and takes the
-    absolute error of their logits for a relative one.
-    """
-    if wanted.dtype != library.float32 or not len(wanted) or not wanted.mean() < _NOTHING_FOUND:
-        return math.inf
-    outlier, limits = float(abs(found - wanted).max()) / _OUTLIER_FACTOR, library.finfo(library.float32)
-    found, wanted = (library.clip(x, limits.tiny, 1 - limits.eps) for x in (found, wanted))
-    found, wanted = (library.log(x / (1 - x)) for x in (found, wanted))
-    return math.inf if math.isnan(outlier) else max(distance(library, found, wanted, float(limits.max)), outlier)
-
-
-def sigmoid_error(precision: str, error: float, in_logits: Callable[[], float]) -> float:
-    """A sigmoid that finds nothing is right if its logits are, within the strictest tolerance."""
-    floor = LIMITS[precision][0]
-    return found if error > floor and (found := in_logits()) <= floor else error

@@ -9,9 +9,9 @@ from typing import Any
 import torch
 
 from kilnrt.core.dtypes import largest
-from kilnrt.core.tolerances import LIMITS, QUANTIZED, distance, logit_distance
+from kilnrt.core.tolerances import LIMITS, QUANTIZED, distance
 from kilnrt.ir.graph import Graph
-from kilnrt.ir.nodes import aten, descendants, dtype_name, is_op, tensors
+from kilnrt.ir.nodes import descendants, dtype_name, tensors
 from kilnrt.ir.quantization import QUANTIZE
 
 _STORED_ELEMENTS = 8192
@@ -55,9 +55,6 @@ class Expected:
             found, wanted = (x.to(_wide(wanted.dtype)) for x in (found, wanted))
         return distance(torch, found, wanted, limit)
 
-    def logit_error(self, result: Any) -> float:
-        return logit_distance(torch, result.flatten()[:: self.stride], self.values.to(result.device))
-
 
 def _wide(dtype: torch.dtype) -> torch.dtype:
     """At least FP32. torch promotes no 8-bit float."""
@@ -78,14 +75,3 @@ def exact_results(graph: Graph) -> list[bool]:
     """Which results owe nothing to floating point. An argmax of floats may flip where two nearly tie."""
     inexact = descendants(graph.fx.nodes, lambda n: any(t.is_floating_point() or t.is_complex() for t in tensors(n)))
     return [output not in inexact for output in graph.outputs]
-
-
-def sigmoid_results(graph: Graph) -> tuple[int, ...]:
-    """The positions of the results that a sigmoid gives."""
-
-    def is_sigmoid(node: Any) -> bool:
-        while is_op(node, aten.reshape.default, aten.permute.default, aten.slice.Tensor):
-            node = node.args[0]
-        return is_op(node, aten.sigmoid.default)
-
-    return tuple(index for index, output in enumerate(graph.outputs) if is_sigmoid(output))

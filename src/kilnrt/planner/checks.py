@@ -14,7 +14,7 @@ import torch
 from kilnrt.core.errors import VerificationError
 from kilnrt.core.signature import Signature, Sizes
 from kilnrt.core.synthetic import Fill
-from kilnrt.core.tolerances import LIMITS, QUANTIZED, allowed_error, sigmoid_error
+from kilnrt.core.tolerances import LIMITS, QUANTIZED, allowed_error
 from kilnrt.ir.tensors import placed
 from kilnrt.planner.accuracy import Expected
 from kilnrt.reports.report import CheckReport
@@ -42,10 +42,7 @@ class Mismatch(VerificationError):
 
 @dataclass
 class Checks:
-    """The first of `checks` is at the usual sizes. `exact` says which results must match to the bit.
-
-    `sigmoids` has the positions of those that a sigmoid gives.
-    """
+    """The first of `checks` is at the usual sizes. `exact` says which results must match to the bit."""
 
     signature: Signature
     reference: str
@@ -55,7 +52,6 @@ class Checks:
     checks: list[Check]
     draws_random: bool = False
     advice: str = ""
-    sigmoids: tuple[int, ...] = ()
 
     @property
     def usual(self) -> list[Check]:
@@ -77,12 +73,6 @@ class Checks:
         kind = "the example" if check.seed is None else f"synthetic data (seed {check.seed})"
         return f"{kind} at {self.signature.sizes_text(check.sizes)}" if check.sizes else kind
 
-    def error(self, index: int, expected: Expected, result: Any) -> float:
-        error = expected.error(result)
-        if index not in self.sigmoids:
-            return error
-        return sigmoid_error(self.precision, error, partial(expected.logit_error, result))
-
     def verify(self, check: Check, run: Callable[[list[Any], Sizes], list[Any]], device: torch.device) -> CheckReport:
         with same_draws(self.draws_random):
             results = run(placed(check.inputs(), self.signature, device), check.sizes)
@@ -90,7 +80,7 @@ class Checks:
         for index, name in enumerate(self.names):
             if mismatch := check.expected[index].mismatch(results[index]):
                 raise Mismatch(f"on {self.label(check)}, {name} {mismatch}", check)
-            error = self.error(index, check.expected[index], results[index])
+            error = check.expected[index].error(results[index])
             tolerance = allowed_error(self.precision, self.exact[index], error, lambda: check.losses()[index])  # noqa: B023
             if error > tolerance:
                 raise Mismatch(

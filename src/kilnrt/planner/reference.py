@@ -18,7 +18,7 @@ from kilnrt.frontends.source import Source
 from kilnrt.ir.graph import Graph
 from kilnrt.ir.nodes import dtype_name, is_random
 from kilnrt.ir.symbolic import points
-from kilnrt.planner.accuracy import Expected, coarsest_precision, exact_results, sigmoid_results
+from kilnrt.planner.accuracy import Expected, coarsest_precision, exact_results
 from kilnrt.planner.checks import Check, Checks, same_draws
 from kilnrt.planner.synthetic import choose_fills, generate
 
@@ -39,7 +39,6 @@ class Reference:
             [],
             any(map(is_random, graph.calls())),
             source.advice,
-            sigmoid_results(graph),
         )
         self.notes: list[str] = []
 

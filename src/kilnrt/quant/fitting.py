@@ -49,7 +49,7 @@ def with_losses_of(graph: Graph, checks: Checks, target: Target) -> Checks:
 
     def fitted(check: Check) -> Check:
         results = _answers(run, check, checks, target)
-        errors = [checks.error(index, check.expected[index], result) for index, result in enumerate(results)]
+        errors = [check.expected[index].error(result) for index, result in enumerate(results)]
         return replace(check, losses=partial(tuple, errors))
 
     floor = "float32" if checks.precision == QUANTIZED else checks.precision
