@@ -20,13 +20,13 @@ from kilnrt.reports.bars import Bars
 BUILD = "import kilnrt, torch; kilnrt.build_engine(torch.nn.Linear(4, 4), (torch.ones(1, 4),), device='cpu')"
 SLOW_BUILD = """
 import sys, torch, kilnrt.cli
+from kilnrt.reports import listeners
 from kilnrt.reports.bars import Bars
 
 def model():
     return torch.nn.Sequential(*(torch.nn.TransformerEncoderLayer(64, 4, 128 + 8 * n) for n in range(24))).eval()
 
-kilnrt.compile
-sys.modules["kilnrt.api"].has_audience = lambda: True
+listeners.has_audience = lambda: True
 Bars.__call__ = lambda _, event: print(event.name, file=sys.stderr, flush=True)
 sys.argv[1:] = ["build", "__main__:model", "--shapes", "8x2x64", "--device", "cpu", "--save-engine", sys.argv[1]]
 kilnrt.cli.main()
