@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import hashlib
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
+from kilnrt.core.store import digest_bytes
 from kilnrt.ir.nodes import dtype_name
 from kilnrt.ir.tensors import to_bytes
 
@@ -44,7 +44,7 @@ def entries(tensors: Mapping[str, torch.Tensor]) -> dict[str, Entry]:
 
 
 def digest(tensor: torch.Tensor) -> str:
-    return hashlib.sha256(to_bytes(tensor.detach())).hexdigest()
+    return digest_bytes(to_bytes(tensor.detach()))
 
 
 def identity(tensor: torch.Tensor) -> Any:

@@ -127,12 +127,16 @@ def drop_layouts(graph: Graph) -> None:
     graph.prune()
 
 
+def nudge(dtype: torch.dtype) -> float:
+    """The factor of one rounding of FP16, or of this type if that is more."""
+    return 1 + max(torch.finfo(dtype).eps, torch.finfo(torch.float16).eps / 2)
+
+
 def nudged(graph: Graph) -> Graph:
-    """A copy in which each quantised activation is off by one rounding of FP16, or of its own type if that is more."""
+    """A copy in which each quantised activation is off by one rounding."""
     copy = graph.copy()
     for node in activations(copy):
         x = node.args[0]
-        factor = 1 + max(torch.finfo(value(x).dtype).eps, torch.finfo(torch.float16).eps / 2)
         with copy.before(node):
-            node.update_arg(0, copy.call(aten.mul.Tensor, x, factor, like=x))
+            node.update_arg(0, copy.call(aten.mul.Tensor, x, nudge(value(x).dtype), like=x))
     return copy

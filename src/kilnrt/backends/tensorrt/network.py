@@ -50,6 +50,10 @@ SIZE_OPERATIONS: dict[str, Callable[..., Any]] = {
 _REAL_OPERATIONS = {"/": "DIV", "**": "POW"}
 
 
+def has_branches(library: Library, raw: Any) -> bool:
+    return any(raw.get_layer(index).type == library.trt.LayerType.CONDITION for index in range(raw.num_layers))
+
+
 class Network:
     """`node` is the one being converted, and `dims` gives each dim as a scalar int64 `Value`.
 

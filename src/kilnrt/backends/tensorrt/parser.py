@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from kilnrt.backends.tensorrt.builder import build_network, new_network
-from kilnrt.backends.tensorrt.network import DTYPES
+from kilnrt.backends.tensorrt.network import DTYPES, has_branches
 from kilnrt.core.device import Device
 from kilnrt.core.errors import BuildError
 from kilnrt.core.events import Events
@@ -59,7 +59,7 @@ def parse_plan(
         (),
         tuple(binding(outputs[name], (None,) * len(outputs[name].shape)) for name in signature.result_names),
         device.dla_core,
-        branches=any(network.get_layer(i).type == library.trt.LayerType.CONDITION for i in range(network.num_layers)),
+        branches=has_branches(library, network),
     )
     if [b.dtype for b in layout.inputs] != [spec.dtype for spec in signature.inputs]:
         raise BuildError("the parser changes the type of an input")

@@ -10,7 +10,7 @@ import torch
 from torch.fx import Node
 
 from kilnrt.backends.tensorrt import registry
-from kilnrt.backends.tensorrt.network import Network
+from kilnrt.backends.tensorrt.network import Network, has_branches
 from kilnrt.backends.tensorrt.value import Value
 from kilnrt.core.errors import BuildError, summary
 from kilnrt.ir.graph import Graph
@@ -57,7 +57,7 @@ def translate(net: Network, region: Region, names: tuple[Sequence[str], Sequence
             result = net.apply("identity", result)
         result.tensor.name = binding.name
         net.raw.mark_output(result.tensor)
-    branches = any(net.raw.get_layer(i).type == net.trt.LayerType.CONDITION for i in range(net.raw.num_layers))
+    branches = has_branches(net.library, net.raw)
     return EngineLayout(tuple(graph.dims), inputs, tuple(net.dims.carriers), outputs, branches=branches)
 
 

@@ -21,6 +21,7 @@ from kilnrt.ir.quantization import QUANTIZE
 from kilnrt.ir.tensors import placed
 from kilnrt.planner.accuracy import Expected
 from kilnrt.planner.checks import Check, Checks, same_draws
+from kilnrt.quant.rewrite import nudge
 
 Lookup = Callable[[fx.Node], Any]
 Call = Callable[[fx.Node, Lookup], Any]
@@ -124,7 +125,7 @@ def _nudged(node: fx.Node, lookup: Lookup) -> Any:
     if node.target is not QUANTIZE:
         return apply(node, lookup)
     x, scale = map(lookup, node.args[:2])  # type: ignore[arg-type]
-    return QUANTIZE(x * (1 + max(torch.finfo(x.dtype).eps, torch.finfo(torch.float16).eps / 2)), scale, node.args[2])
+    return QUANTIZE(x * nudge(x.dtype), scale, node.args[2])
 
 
 def _is_finite(expected: Expected) -> bool:
