@@ -1,5 +1,8 @@
 """Whole Paddle models: live layers, the model zoo, and ops from outside the table."""
 
+import gc
+import weakref
+
 import msgspec
 import numpy as np
 import pytest
@@ -133,6 +136,28 @@ def test_a_recurrent_layer_with_an_unused_input_and_a_size_among_its_results(pre
     wanted = layer(x, x)
     inputs = [kilnrt.Input((BATCH, kilnrt.Dim("length", max=6), 5)), x]
     assert_same(kilnrt.compile(prepared(layer), inputs, device="cpu")(x, x), wanted)
+
+
+class Keeper(nn.Layer):
+    def __init__(self):
+        super().__init__()
+        self.seen = []
+
+    def forward(self, x):
+        if paddle.in_dynamic_mode():
+            self.seen.append(x)
+        return x.transpose([2, 0, 1]), x > 0, x.sum(), x[:0], x.astype("bfloat16")
+
+
+def test_paddle_is_left_with_no_memory_of_torchs(monkeypatch):
+    """Its threads would free that under a lock, and deadlock with the holder of the GIL."""
+    lent, borrow = [], paddle.from_dlpack
+    monkeypatch.setattr(paddle, "from_dlpack", lambda x: lent.append(weakref.ref(x.untyped_storage())) or borrow(x))
+    layer, x = Keeper(), paddle.to_tensor(X)
+    found = kilnrt.compile(layer, [x], device="cpu")(x)
+    gc.collect()
+    assert layer.seen and len(lent) > len(found) and not any(storage() is not None for storage in lent)
+    assert_same(found, layer(x))
 
 
 class Counter(nn.Layer):

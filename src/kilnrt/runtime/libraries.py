@@ -40,7 +40,18 @@ def wait(arrays: Arrays) -> None:
     checked(driver.cuStreamSynchronize(arrays.stream()))
 
 
+def paddle_copy(array: Any) -> Any:
+    """Paddle must not keep borrowed memory. Its threads free that under a lock, where waiting for the GIL deadlocks."""
+    paddle = sys.modules["paddle"]
+    copy = paddle.from_dlpack(array).clone()
+    if copy.place.is_gpu_place():
+        paddle.device.synchronize(f"gpu:{copy.place.gpu_device_id()}")  # The lender may then reuse its memory.
+    return copy
+
+
 def _from_dlpack(leaf: Any) -> Any:
+    if isinstance(leaf, getattr(sys.modules.get("paddle"), "Tensor", ())):
+        return paddle_copy
     if hasattr(leaf, "__array_namespace__"):
         return leaf.__array_namespace__().from_dlpack
     packages = (sys.modules.get(cls.__module__.partition(".")[0]) for cls in type(leaf).__mro__)

@@ -19,6 +19,7 @@ from kilnrt.frontends.imported.graph import Block, Model, Node, Runtime
 from kilnrt.frontends.paddle.executor import import_paddle
 from kilnrt.frontends.paddle.files import read
 from kilnrt.frontends.paddle.runtime import Run
+from kilnrt.runtime.libraries import paddle_copy
 
 
 def read_layer(layer: Any, arguments: Arguments) -> Model:
@@ -85,7 +86,7 @@ class _Live:
 def _copies_for(layer: Any, tensors: list[torch.Tensor]) -> list[Any]:
     paddle = import_paddle()
     place = next((parameter.place for parameter in layer.parameters()), paddle.get_device())
-    return [paddle.from_dlpack(tensor.cpu().clone()).to(place) for tensor in tensors]
+    return [paddle_copy(tensor.cpu()).to(place) for tensor in tensors]
 
 
 def _call(layer: Any, arguments: Arguments, tensors: list[Any]) -> Any:
