@@ -1,6 +1,7 @@
 """A save or a build that is killed, or that fills the disk, damages no file and spoils no later result."""
 
 import json
+import os
 import re
 import shutil
 import subprocess
@@ -8,6 +9,9 @@ import sys
 from pathlib import Path
 
 import pytest
+from support import mlp
+
+import kilnrt
 
 
 def run(script, folder, *arguments):
@@ -34,6 +38,16 @@ def builds(tmp_path_factory):
 def test_a_killed_save_leaves_the_old_model_or_the_new_one(outcomes):
     models, in_the_middle = zip(*outcomes["killed"], strict=True)
     assert set(models) == {0, 1} and any(in_the_middle)
+
+
+def test_a_save_removes_what_a_killed_one_left_and_nothing_else(tmp_path):
+    old, fresh, other = (tmp_path / f".kilnrt-{name}.part" for name in ("0" * 12, "1" * 12, "notes"))
+    for path in (old, fresh, other):
+        path.touch()
+    for path in (old, other):
+        os.utime(path, (0, 0))
+    kilnrt.compile(mlp(), [kilnrt.Input((1, 16))], device="cpu").save(saved := tmp_path / "model.kiln")
+    assert set(tmp_path.iterdir()) == {fresh, other, saved}
 
 
 def test_a_write_that_fails_at_any_byte(outcomes):

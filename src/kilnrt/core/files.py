@@ -3,6 +3,7 @@
 import os
 import re
 import secrets
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -12,6 +13,12 @@ from kilnrt.core.errors import FileError
 from kilnrt.core.spellings import user_path
 
 PARTIAL_NAME = re.compile(r"\.kilnrt-[0-9a-f]{12}\.part")
+_ABANDONED_SECONDS = 3600
+
+
+def is_abandoned(modified: float) -> bool:
+    """Whether a partial file that was last written at that time is a killed writer's."""
+    return time.time() - modified > _ABANDONED_SECONDS
 
 
 @contextmanager
@@ -26,6 +33,8 @@ def atomic_write(path: str | os.PathLike[str], expendable: bool = False) -> Iter
         if target.exists() and not target.is_file():
             raise FileError(f"Cannot write {path}: it is not a regular file.")
         target.parent.mkdir(parents=True, exist_ok=True)
+        if not expendable:
+            _remove_abandoned(target.parent)
         with open(partial, "xb", opener=lambda name, how: os.open(name, how, 0o600 if expendable else 0o666)) as file:
             if target.exists() and not expendable:
                 partial.chmod(target.stat().st_mode)
@@ -39,6 +48,13 @@ def atomic_write(path: str | os.PathLike[str], expendable: bool = False) -> Iter
     finally:
         with suppress(OSError):
             partial.unlink()
+
+
+def _remove_abandoned(folder: Path) -> None:
+    for path in folder.glob(".kilnrt-*.part"):
+        with suppress(OSError):  # It may be another user's, or gone already.
+            if PARTIAL_NAME.fullmatch(path.name) and is_abandoned(path.lstat().st_mtime):
+                path.unlink()
 
 
 def require_writable(path: str | os.PathLike[str]) -> None:

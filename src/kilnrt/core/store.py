@@ -22,7 +22,7 @@ from typing import Any, BinaryIO
 import platformdirs
 
 from kilnrt.core.errors import FileError
-from kilnrt.core.files import PARTIAL_NAME, atomic_write
+from kilnrt.core.files import PARTIAL_NAME, atomic_write, is_abandoned
 from kilnrt.core.spellings import byte_count, user_path
 from kilnrt.core.spool import pieces
 
@@ -30,7 +30,6 @@ KINDS = ("programs", "engines", "kernels", "tiles")
 PARTIAL = "partial"
 _KEY = re.compile(r"[0-9a-f]{64}")
 _DEFAULT_LIMIT = "10G"
-_ABANDONED_SECONDS = 3600
 
 
 def digest(data: Any) -> str:
@@ -142,9 +141,9 @@ class Store:
         """Removes what killed writers left, and the entries used longest ago until the rest fits the limit."""
         room = self.limit
         for entry in self.entries() if self else ():
-            is_abandoned = entry.kind == PARTIAL and time.time() - entry.last_used > _ABANDONED_SECONDS
-            room -= 0 if is_abandoned else entry.bytes
-            if is_abandoned or room < 0:
+            is_litter = entry.kind == PARTIAL and is_abandoned(entry.last_used)
+            room -= 0 if is_litter else entry.bytes
+            if is_litter or room < 0:
                 with suppress(OSError):
                     entry.path.unlink()
 
