@@ -87,6 +87,11 @@ def _modules(_, count):
     return partial(kilnrt.compile, reduce(lambda inner, _: nn.Sequential(inner), range(count), nn.ReLU()), (X,))
 
 
+def _layers(_, count):
+    blocks = [nn.Sequential(nn.Linear(4, 4), nn.ReLU()) for _ in range(count // 5 + 1)]
+    return partial(kilnrt.compile, nn.Sequential(*blocks), (X,))
+
+
 def _dims(_, count):
     return _given([kilnrt.Input([kilnrt.Dim(f"n{number}", max=4)]) for number in range(count)])
 
@@ -97,6 +102,7 @@ CASES = {
     "nodes of a Paddle file": (limits.NODES, _paddle_nodes),
     "nodes of a .pt2 file": (limits.NODES, _pt2_nodes),
     "nested ONNX functions": (limits.BODY_DEPTH, _onnx_functions),
+    "layers of a module": (limits.MODULE_PARTS, _layers),
     "nested modules": (limits.MODULE_DEPTH, _modules),
     "nested arguments": (limits.STRUCTURE_DEPTH, lambda _, count: _given(reduce(lambda x, _: [x], range(count), X))),
     "inputs": (limits.STRUCTURE_ITEMS, lambda _, count: _given([X] * count)),

@@ -122,6 +122,11 @@ def is_module_tensor(placeholder: torch.fx.Node) -> bool:
     return "_dynamo_static_input_type" in placeholder.meta.get("tensor_dict", {})
 
 
+def member_count(module: torch.nn.Module) -> int:
+    """Its own submodules, parameters and buffers. The public iterators take a second for 200,000 modules."""
+    return len(module._modules) + len(module._parameters) + len(module._buffers)
+
+
 def was_written(fake: torch.Tensor) -> bool:
     return fake._version > 0
 

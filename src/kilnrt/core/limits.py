@@ -21,6 +21,7 @@ class Limit:
 
 NODES = Limit(200_000, "nodes in a graph")
 BODY_DEPTH = Limit(32, "levels of nested branches, loops and functions")
+MODULE_PARTS = Limit(200_000, "submodules, parameters and buffers")
 MODULE_DEPTH = Limit(100, "levels of nested modules")
 STRUCTURE_DEPTH = Limit(32, "levels of nested tuples, lists and dicts")
 STRUCTURE_ITEMS = Limit(10_000, "items in the arguments or in the results")

@@ -2,6 +2,7 @@
 
 from torch import nn
 
+from kilnrt import torch_private
 from kilnrt.core import limits
 from kilnrt.core.errors import CaptureError, InputError
 from kilnrt.core.signature import Signature
@@ -9,8 +10,10 @@ from kilnrt.core.signature import Signature
 
 def require_bounded_module(model: nn.Module) -> None:
     """Level by level, since torch's own walk is recursive."""
-    level, seen = [model], {id(model)}
+    level, seen, parts = [model], {id(model)}, 0
     for _ in range(limits.MODULE_DEPTH.most + 1):
+        parts += sum(map(torch_private.member_count, level))
+        limits.MODULE_PARTS.require(parts, "The model", CaptureError)
         below = {id(child): child for module in level for child in module.children() if id(child) not in seen}
         seen.update(below)
         level = list(below.values())
