@@ -13,6 +13,7 @@ from torch import nn
 import kilnrt
 from kilnrt.backends.base import Target
 from kilnrt.backends.fused.fusion import schedule
+from kilnrt.compiled.compiling import prepare, reference_checks
 from kilnrt.core.events import Events
 from kilnrt.core.options import Options
 from kilnrt.frontends import source as sources
@@ -21,6 +22,7 @@ from kilnrt.ir.nodes import aten, value
 from kilnrt.ir.serialize import decode_graph, encode_graph
 from kilnrt.passes import optimize
 from kilnrt.passes.selection import Selector
+from kilnrt.planner.measured import measure
 from kilnrt.planner.plan import build_plan, split
 from kilnrt.planner.reference import Reference
 
@@ -55,6 +57,7 @@ def masked(x):
 MODELS = {name: SHAPES[name] for name in ("fan", "broken", "unrolled")} | {
     "decaying": decaying,
     "masks": lambda ops: (repeated(masked, ops // 10), X),
+    "views": lambda ops: (repeated(lambda x: x.reshape(4, 16).t(), ops // 2), X),
     "attention": lambda ops: (repeated(lambda x: F.scaled_dot_product_attention(x, x, x, x), ops), X[None, None]),
 }
 
@@ -80,17 +83,31 @@ def calls_by_stage(model, x):
         "eager": lambda: build_plan(split(graph, "eager", Options()), target),
         "encode": lambda: encode_graph(graph),
     }
-    counts = {}
-    for name, stage in stages.items():
-        (profile := cProfile.Profile()).runcall(stage)
-        counts[name] = pstats.Stats(profile).total_calls
-    return counts
+    return {name: calls_of(stage) for name, stage in stages.items()}
+
+
+def calls_of(function):
+    (profile := cProfile.Profile()).runcall(function)
+    return pstats.Stats(profile).total_calls
 
 
 @pytest.mark.parametrize("name", MODELS)
 def test_ten_times_the_ops_take_at_most_twelve_times_the_calls(name):
     _, small, large = (calls_by_stage(*MODELS[name](ops)) for ops in (10, 50, 500))  # The first one imports.
     assert {stage: large[stage] / count for stage, count in small.items() if large[stage] > 12 * count} == {}
+
+
+def test_partitioning_grows_in_step_with_the_sizes_that_data_decides():
+    def calls(count):
+        model = repeated(lambda x: x + x[x.sum(1) > 0].tanh().sum(0) / 1000, count)
+        prepared = prepare(model, (X,), None, "cpu", options := Options(), Events())
+        checks = reference_checks(prepared, options, Events())
+        graph = measure(prepared.graph, checks, Target(prepared.device, options, Events()))
+        assert len(graph.signature.dims) == count
+        return calls_of(lambda: split(graph, "tensorrt", options))
+
+    _, small, large = map(calls, (1, 5, 50))
+    assert large <= 12 * small
 
 
 def test_a_run_of_views_can_be_longer_than_pythons_stack():

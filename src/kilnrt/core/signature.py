@@ -128,6 +128,15 @@ class Signature:
     def named(self, values: Sizes) -> dict[str, int]:
         return {dim.name: value for dim, value in zip(self.dims, values, strict=True)}
 
+    def dims_in(self, *exprs: sizes.Expr) -> tuple[Dim, ...]:
+        """In their order, and without a walk through all: each size that depends on data is a dim too."""
+        names = set().union(*map(sizes.dims_in, exprs))
+        return tuple(self.dims[at] for at in sorted(self._positions[name] for name in names if name in self._positions))
+
+    @cached_property
+    def _positions(self) -> dict[str, int]:
+        return {dim.name: position for position, dim in enumerate(self.dims)}
+
     def corner(self, which: str) -> Sizes:
         """The sizes with every dim at its "min", "opt" or "max"."""
         return tuple(getattr(dim, which) for dim in self.dims)

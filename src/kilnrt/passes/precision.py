@@ -88,7 +88,8 @@ class _Caster:
         # One rounding that flips would give the result another length.
         self.deciding_sizes = set(ancestors(graph.calls(aten.item.default)))
         # Users compare these with thresholds, and small ones underflow.
-        results = map(_viewed, graph.fx.output_node().all_input_nodes)
+        self.bases: dict[Node, Node] = {}  # What each node that has its final type is a view of.
+        results = map(self._viewed, graph.fx.output_node().all_input_nodes)
         self.probabilities = {node for node in results if is_op(node, aten.sigmoid.default, aten.softmax.int)}
         self.feeding_fp32: set[Node] = set()
         for node in reversed(graph.calls()):
@@ -101,6 +102,7 @@ class _Caster:
             if not is_size(node):
                 with self.graph.before(node):
                     self._retype(node)
+                self.bases[node] = self._viewed(node)
         output, restored = self.graph.fx.output_node(), {}
         for result in filter(_is_float, output.all_input_nodes):
             with self.graph.before(output, result):
@@ -137,7 +139,7 @@ class _Caster:
             return self.types[node.name]
         packet = _packet(node)
         floats = list(filter(_is_float, node.all_input_nodes))
-        activations = {value(source).dtype for source in floats if not is_weight(_viewed(source))}
+        activations = {value(source).dtype for source in floats if not is_weight(self._viewed(source))}
         if packet in _LOWERED:
             # A product of positions, as in rotary embeddings, has no trained weight and needs every digit.
             return self.precision if self.from_data.intersection(floats) else None
@@ -155,7 +157,7 @@ class _Caster:
             limits.max < number < float("inf") or 0 < number < limits.smallest_normal for number in numbers
         ):
             return False
-        for source in map(_viewed, node.all_input_nodes):
+        for source in map(self._viewed, node.all_input_nodes):
             if is_weight(source) and _is_float(source):
                 weight = self.graph.weights.peek(str(source.target))
                 if weight.numel() and not -limits.max <= min(weight.aminmax()) <= max(weight.aminmax()) <= limits.max:
@@ -175,12 +177,11 @@ class _Caster:
         clamped = self.graph.call(aten.clamp.default, mask, lowest, None)
         return self.graph.call(aten.where.self, self.graph.call(aten.isinf.default, mask), mask, clamped)
 
-
-def _viewed(node: Any) -> Node:
-    """A weight that is cut or expanded to a dynamic size is still a weight, and takes its reader's type."""
-    while is_op(node, aten.expand.default, aten.slice.Tensor, aten.reshape.default, aten.permute.default):
-        node = node.args[0]
-    return node
+    def _viewed(self, node: Any) -> Node:
+        """A weight that is cut or expanded to a dynamic size is still a weight, and takes its reader's type."""
+        while is_op(node, aten.expand.default, aten.slice.Tensor, aten.reshape.default, aten.permute.default):
+            node = self.bases.get(node, node.args[0])
+        return node
 
 
 def _packet(node: Any) -> Any:

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import itertools
 import math
 import operator
 from collections import defaultdict
@@ -48,7 +49,8 @@ class MeasuredGraph(Graph):
         own = [dim.name for dim in self.signature.dims if dim.name not in self.measured]
         count = len(placeholders) - len(own)
         self.inputs = placeholders[:count]
-        self.dims = dict(zip(own, placeholders[count:], strict=True)) | self.measured
+        self.own_dims = dict(zip(own, placeholders[count:], strict=True))
+        self.dims = self.own_dims | self.measured
 
     def prune(self) -> None:
         """A shape needs its measurement, though no edge shows that."""
@@ -65,7 +67,7 @@ def measurements(graph: Graph, nodes: Iterable[Node]) -> list[Node]:
         return []
     operands = {operand for node in nodes for operand in (node, *node.all_input_nodes)}
     names = {name for node in operands for number in _numbers(node) for name in sizes.dims_in(graph.expr(number))}
-    return [node for name, node in graph.measured.items() if name in names]
+    return sorted(graph.measured[name] for name in names if name in graph.measured)
 
 
 def measured_dims(region: Region) -> list[Node]:
@@ -81,8 +83,8 @@ def carve(graph: Graph, backend: str, nodes: list[Node], outputs: list[Any], cap
     needed = measurements(graph, [*nodes, *(item for item in outputs if isinstance(item, Node))])
     given = needed if backend != "eager" else []
     view = copy.copy(graph)
-    view.dims = {name: node for name, node in graph.dims.items() if name not in graph.measured or node in given}
-    view.signature = replace(graph.signature, dims=tuple(d for d in graph.signature.dims if d.name in view.dims))
+    view.dims = graph.own_dims | {node.meta[_DIM]: node for node in given}
+    view.signature = replace(graph.signature, dims=graph.signature.dims_in(*view.dims))
     region = Region(view, backend, nodes, outputs, capturable and not needed)
     region.inputs = [node for node in region.inputs if node not in given]
     return region
@@ -210,9 +212,9 @@ def _by_dim(exprs: Iterable[sizes.Expr]) -> dict[str, list[sizes.Expr]]:
 def _widened(graph: MeasuredGraph, dim: Dim, shapes: list[sizes.Expr], claims: list[sizes.Expr]) -> Dim:
     """The range that the checks saw, with as much room on each side as the model's shapes allow."""
     claims = [claim for (claim,) in claims if sizes.dims_in(claim) == {dim.name}]
+    largest = {other.name: other.max for other in graph.signature.dims_in(*itertools.chain(*shapes))}
 
     def first_valid(candidates: Sequence[int], otherwise: int) -> int:
-        largest = graph.signature.named(graph.signature.corner("max"))
         return next((size for size in candidates if _is_valid(largest | {dim.name: size}, shapes, claims)), otherwise)
 
     low = first_valid([1 << power for power in range(dim.min.bit_length())], dim.min)

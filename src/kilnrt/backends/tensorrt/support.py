@@ -39,10 +39,8 @@ def _emptiness_refusal(graph: Graph, node: Node) -> str | None:
     taken = {size for source in node.all_input_nodes if is_tensor(source) for size in graph.shape(source)}
     given = {graph.expr(size) for tensor in tensors(node) for size in tensor.shape}
     given = set() if node.target is aten.cumsum.default else given
-    names = {name for size in taken - given for name in sizes.dims_in(size)}
-    usual = {dim.name: dim.opt for dim in graph.signature.dims} if names else {}
-    for dim in [dim for dim in graph.signature.dims if dim.name in names]:
-        lowest = usual | {dim.name: dim.min}
+    for dim in graph.signature.dims_in(*taken - given):
+        lowest = {other.name: other.opt for other in graph.signature.dims_in(*taken, *given)} | {dim.name: dim.min}
         if any(sizes.evaluate(s, lowest) == 0 for s in taken) and all(sizes.evaluate(s, lowest) for s in given):
             return f"it works along an axis that is empty at {dim.name}={dim.min}"
     return None
@@ -67,7 +65,7 @@ def _operand_refusal(graph: Graph, node: Node) -> str | None:
     for expr in exprs:
         if expr is None:
             return "a size depends on the data"
-        if computable(expr, graph.signature.dims) is None:
+        if isinstance(expr, tuple) and computable(expr, graph.signature.dims_in(expr)) is None:
             return f"TensorRT cannot compute the size {sizes.text(expr)} exactly"
     return None
 
