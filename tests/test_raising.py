@@ -69,12 +69,18 @@ def hidden(bias):
     return (bias > 0) & (torch.arange(bias.shape[-1]) > 0)
 
 
+def filled(scores, where):
+    return scores.masked_fill(where, LOWEST)
+
+
 LOWEST = torch.finfo(torch.float32).min
 ATTENTIONS = {
     "scaled after": (lambda q, k, v, m: (q @ k.mT / 4 + m).softmax(-1) @ v, True),
     "scaled before": (lambda q, k, v, m: guarded(((q * 0.5) @ (k.mT * 0.5) + m).softmax(-1)) @ v, True),
     "filled": (lambda q, k, v, m: (q @ k.mT).masked_fill(hidden(m), -math.inf).softmax(-1) @ v, True),
     "two masks": (lambda q, k, v, m: (m + torch.where(m < 1, q @ k.mT * 0.3, LOWEST)).softmax(-1) @ v, True),
+    "filled twice": (lambda q, k, v, m: filled(filled(q @ k.mT, m > -9), hidden(m)).softmax(-1) @ v, True),
+    "added, then filled": (lambda q, k, v, m: (q @ k.mT + filled(m, m > 0)).where(m > 9, LOWEST).softmax(-1) @ v, True),
     "without heads": (lambda q, k, v, m: (q[:, 0].bmm(k[:, 0].mT) + m[0, 0]).softmax(2).bmm(v[:, 0]), True),
     "a mild fill": (lambda q, k, v, m: (q @ k.mT).masked_fill(hidden(m), -2).softmax(-1) @ v, False),
     "a scaled mask": (lambda q, k, v, m: ((q @ k.mT + m) / 4).softmax(-1) @ v, False),

@@ -132,13 +132,20 @@ def _attention(graph: Graph, scores: _Scores, mixing: Any) -> Node:
         sides = (mask.number, 0.0) if mask.when else (0.0, mask.number)
         return graph.call(aten.where.Scalar, mask.condition, *sides)
 
+    def combined(so_far: Node, mask: Node | _Fill) -> Node:
+        """A fill replaces what came before. Added to it, it would hide some keys more than others in a hidden row."""
+        if isinstance(mask, Node):
+            return graph.call(ADD, so_far, mask)
+        sides = (additive(mask), so_far) if mask.when else (so_far, additive(mask))
+        return graph.call(aten.where.self, mask.condition, *sides)
+
     def with_heads(x: Node) -> Node:
         shape = [1] * (rank - value(x).ndim) + list(value(x).shape)
         return x if value(x).ndim == 4 else graph.reshape(x, shape[:1] + [1] * (4 - rank) + shape[1:])
 
     mask = None
     if scores.masks:
-        mask = reduce(lambda a, b: graph.call(ADD, a, b), map(additive, scores.masks))
+        mask = reduce(combined, scores.masks[1:], additive(scores.masks[0]))
         mask = with_heads(graph.cast(mask, dtype))
     attended = graph.call(
         aten.scaled_dot_product_attention.default, *map(with_heads, (query, key, mixing.args[1])), mask,
