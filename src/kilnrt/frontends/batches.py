@@ -116,7 +116,8 @@ def _described(seen: Mapping[int, _Seen], holders: set[int]) -> dict[int, Input]
     rows = {index: item.elements if index in holders else item.shapes for index, item in seen.items()}
     batches = list(zip(*rows.values(), strict=False))
     counts = Counter(batches)
-    commonest = sorted(batch for batch, count in counts.items() if count == max(counts.values()))
+    most = max(counts.values(), default=0)
+    commonest = sorted(batch for batch, count in counts.items() if count == most)
     dims: dict[tuple[int, ...], Dim] = {}
 
     def size(column: tuple[Any, ...], name: str) -> Any:
