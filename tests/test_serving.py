@@ -82,6 +82,19 @@ def test_rows_that_affect_each_other_are_never_split_or_merged(function, batch, 
         predictor({"arg0": x.flatten(0, 1)})
 
 
+def test_labels_that_depend_on_other_rows_are_noticed(tmp_path):
+    """Among its own copies a row gets the label 0, which some rows have anyway."""
+    for column in range(4):
+        model = Function(lambda x, column=column: (x - x.mean(0)).roll(-column, 1).argmax(1))
+        assert Predictor(save(tmp_path, model, Input((Dim("batch", max=8), 4))), device="cpu").rows is None
+
+
+def test_rows_that_real_data_filters_out_reach_no_other_request(tmp_path):
+    predictor = Predictor(save(tmp_path, Function(lambda x: x[x > -100]), Input((BATCH,))), device="cpu")
+    found = predictor.answer([{"arg0": [-200, 1]}, {"arg0": [2, 3]}])
+    assert [answer["result"].tolist() for answer in found] == [[1], [2, 3]]
+
+
 def test_requests_share_calls_but_not_errors(scorer, monkeypatch):
     path, model = scorer
     predictor, good, calls = Predictor(path, device="cpu"), [rows(1), rows(2, 3), rows(3), rows(2)], []
@@ -94,12 +107,14 @@ def test_requests_share_calls_but_not_errors(scorer, monkeypatch):
         "same number of rows": rows(2) | {"weight": [1.0]},
         "rows of one shape": {"ids": [[1], [1, 2]], "weight": [1, 2]},
         "must hold numbers": {"ids": [["a"]], "weight": [1]},
+        "requires grad": {"ids": [[1]], "weight": torch.ones(1, requires_grad=True)},
         "that int64 cannot": {"ids": [[1.5]], "weight": [1]},
         "length=1..6": rows(2, 7),
         "out of range": rows(1) | {"ids": [[50] * 5]},
         "maps the names ids, weight": [1, 2],
     }
-    found = predictor.answer([*bad.values(), *good])
+    with torch.enable_grad():
+        found = predictor.answer([*bad.values(), *good])
     for text, error in zip(bad, found, strict=False):
         assert isinstance(error, KilnError) and text in str(error)
     assert_close(found[len(bad) :], [answers(model, request) for request in good])
@@ -119,6 +134,8 @@ def test_what_cannot_be_served_is_refused(scorer, tmp_path):
         Predictor(scorer[0], device="cpu", columns={"id": "words"})
     with pytest.raises(KilnError, match="has the name of a result"):
         Predictor(scorer[0], device="cpu")(rows(2) | {"result.score": [1, 2]})
+    with pytest.raises(KilnError, match="out of range"):
+        Predictor(scorer[0], device="cpu")(rows(1) | {"ids": [[50]]})
     with pytest.raises(KilnError, match="writes to 'total'"):
         Predictor(save(tmp_path, Function(lambda total, x: total.add_(x) * 2, total=torch.ones(2)), torch.ones(2)))
 

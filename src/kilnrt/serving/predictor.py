@@ -11,12 +11,14 @@ import numpy as np
 
 from kilnrt.compiled.opening import load
 from kilnrt.core.dtypes import numpy_dtype
-from kilnrt.core.errors import InputError, KilnError
+from kilnrt.core.errors import InputError, KilnError, summary
 from kilnrt.core.signature import Sizes, TensorSpec
 from kilnrt.runtime.host import on_host
 from kilnrt.runtime.model import Model
 
 Columns = dict[str, np.ndarray]
+
+_PROBED_ROWS = 8
 
 
 class Predictor:
@@ -68,14 +70,16 @@ class Predictor:
         try:
             if len(group) == 1:
                 return [self._predict(group[0])]
-            results = self._predict(list(map(np.concatenate, zip(*group, strict=True))))
-        except Exception as error:
-            if len(group) > 1:  # One request's data must not fail the others.
-                return [self._answer_together([inputs])[0] for inputs in group]
-            return [error if isinstance(error, KilnError) else KilnError(f"The model failed: {error}")]
+            results = self._by_rows(list(map(np.concatenate, zip(*group, strict=True))))
+        except KilnError as error:
+            if len(group) == 1:
+                return [error]
+            results = None
+        if results is None:  # One request's data must not fail the others, or shift their rows.
+            return [self._answer_together([inputs])[0] for inputs in group]
         ends = np.cumsum([len(inputs[0]) for inputs in group])[:-1]
-        parts = zip(*(np.split(column, ends) for column in results.values()), strict=True)
-        return [dict(zip(results, part, strict=True)) for part in parts]
+        parts = zip(*(np.split(column, ends) for column in results), strict=True)
+        return [dict(zip(self.model.signature.result_names, part, strict=True)) for part in parts]
 
     def _inputs(self, batch: Any) -> list[np.ndarray]:
         if not isinstance(batch, Mapping):
@@ -90,14 +94,24 @@ class Predictor:
         return inputs
 
     def _predict(self, inputs: list[np.ndarray]) -> Columns:
-        names = self.model.signature.result_names
+        spare = [array.copy() for array in inputs] if self.model.signature.writes else inputs
+        results = self._by_rows(spare) or _run(self.model, inputs)
+        return dict(zip(self.model.signature.result_names, results, strict=True))
+
+    def _by_rows(self, inputs: list[np.ndarray]) -> list[np.ndarray] | None:
+        """`None` unless each row has one row of each result. Real data can break that where synthetic data did not."""
         if self.rows is None:
-            return dict(zip(names, _run(self.model, inputs), strict=True))
+            return None
         (least, most), parts = self.rows, []
         for start in range(0, len(inputs[0]) or 1, most):
             chunk = [array[start : start + most] for array in inputs]
-            parts.append([result[: len(chunk[0])] for result in _run(self.model, [_padded(a, least) for a in chunk])])
-        return dict(zip(names, map(np.concatenate, zip(*parts, strict=True)), strict=True))
+            count, results = len(chunk[0]), _run(self.model, [_padded(array, least) for array in chunk])
+            if any(len(result) != max(count, least) for result in results):
+                return None
+            parts.append([result[:count] for result in results])
+        if len({tuple(result.shape[1:] for result in part) for part in parts}) > 1:
+            return None
+        return list(map(np.concatenate, zip(*parts, strict=True)))
 
 
 def sample_results(model: Model) -> list[np.ndarray]:
@@ -110,7 +124,12 @@ def _synthetic(model: Model, sizes: Sizes) -> list[np.ndarray]:
 
 
 def _run(model: Model, inputs: list[np.ndarray]) -> list[np.ndarray]:
-    return [np.asarray(on_host(result, model.executor.arrays)) for result in model.call_flat(inputs)]
+    try:
+        return [np.asarray(on_host(result, model.executor.arrays)) for result in model.call_flat(inputs)]
+    except KilnError:
+        raise
+    except Exception as error:
+        raise KilnError(f"The model fails on these inputs: {summary(error)}") from error
 
 
 def _padded(array: np.ndarray, rows: int) -> np.ndarray:
@@ -129,10 +148,10 @@ def _array(column: Any, name: str, spec: TensorSpec) -> np.ndarray:
     try:
         given = np.asarray(column)
         given = np.asarray(given.tolist()) if given.dtype == object else given
-    except (TypeError, ValueError):
-        given = None
-    if given is None or not np.can_cast(given.dtype, np.clongdouble):
-        raise InputError(f"The column {name!r} must hold numbers, in rows of one shape.")
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise InputError(f"The column {name!r} must hold numbers, in rows of one shape. {summary(error)}") from None
+    if not np.can_cast(given.dtype, np.clongdouble):
+        raise InputError(f"The column {name!r} must hold numbers, not {given.dtype}.")
     to_complex = "complex" in spec.dtype
     with np.errstate(all="ignore"):
         array = (given if to_complex else given.real).astype(numpy_dtype(spec.dtype), order="C")
@@ -168,8 +187,10 @@ def _treats_rows_apart(model: Model, tried: list[tuple[int, ...]]) -> bool:
     whole = _run(model, [array.copy() for array in inputs])
     if any(result.shape[:1] != (count,) for result in whole):
         return False
-    # Another size may run other kernels, and the last row is the one that a running sum changes most.
-    for picked, tolerance in (([count - 1] * count, 1e-3), (list(range(count))[::-1][:fewer], 3e-2)):
+    # A running sum changes the last rows most. One row alone can keep its label by chance.
+    backwards = list(range(count))[::-1]
+    copies = [([row] * count, 1e-3) for row in backwards[:_PROBED_ROWS]]
+    for picked, tolerance in (*copies, (backwards[:fewer], 3e-2)):  # Another size may run other kernels.
         for found, result in zip(_run(model, [array[picked] for array in inputs]), whole, strict=True):
             wanted = result[picked]
             scale = np.abs(wanted[np.isfinite(wanted)]).max(initial=0) if wanted.dtype.kind in "fc" else 0
