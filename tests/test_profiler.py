@@ -163,6 +163,37 @@ def test_profiling_changes_nothing(device):
     assert not (x.any() or writer.total.any())
 
 
+class Caching(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.length = 1
+        self.register_buffer("positions", torch.arange(1))
+        self.register_buffer("past", None)
+
+    def forward(self, x):
+        if len(x) > self.length:
+            self.length, self.positions = len(x), torch.arange(len(x))
+        if not hasattr(self, "scale"):
+            self.register_buffer("scale", torch.ones(()))
+        self.past = x if self.past is None else torch.cat([self.past, x])
+        return (x + self.positions) * self.scale + self.past.sum()
+
+
+def test_a_model_that_keeps_caches_answers_as_before():
+    model, x = Caching(), torch.ones(3)
+    kilnrt.profile(model, (x,))
+    assert model.past is None and model(x).tolist() == Caching()(x).tolist()
+
+
+def test_a_model_with_a_call_method_of_its_own():
+    class Own(nn.Sequential):
+        def __call__(self, x):
+            return self.forward(x.sin())
+
+    profile = kilnrt.profile(Own(mlp(), mlp()), (torch.randn(2, 16),))
+    assert rows(profile, "op", name="sin", module="") and profile.rows[0].flops == 2 * 2 * 2 * 2 * 16 * 32
+
+
 @pytest.mark.parametrize(("device", "backend"), PLANS)
 def test_dynamic_sizes_and_several_back_ends(device, backend):
     batch = kilnrt.Dim("batch", opt=4, max=32)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
@@ -26,6 +26,29 @@ class ModulePath(str):
         return self[:] or ROOT
 
 
+class _State:
+    """A module that gets a new buffer also gets its attributes back, since one may say what that buffer holds."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self._module, self._attributes = module, dict(vars(module))
+        self._buffers, self._names = self._present(), set(dir(module))
+
+    def _present(self) -> dict[str, torch.Tensor]:
+        return dict(self._module.named_buffers(recurse=False, remove_duplicate=False))
+
+    def restore(self) -> None:
+        module, now = self._module, self._present()
+        changed = [name for name in now | self._buffers if now.get(name) is not self._buffers.get(name)]
+        for name in changed:
+            if name in self._buffers or name in self._names:
+                setattr(module, name, self._buffers.get(name))
+            else:
+                delattr(module, name)
+        if changed:
+            vars(module).clear()
+            vars(module).update(self._attributes)
+
+
 class Subject:
     """On another device than the model's own, a copy of the model runs."""
 
@@ -34,17 +57,16 @@ class Subject:
         self.module = source.module if device == source.device else copy.deepcopy(source.module).to(device)
         given = zip(_examples(source), source.arguments.signature.inputs, strict=True)
         self._inputs = [tensor.to("cpu" if spec.on_host else device, copy=True) for tensor, spec in given]
-        self._buffers = [(m, name, b) for m in self.module.modules() for name, b in m.named_buffers(recurse=False)]
-        held = [b for *_, b in self._buffers if not nn.parameter.is_lazy(b) and b.layout == torch.strided]
+        self._states = list(map(_State, self.module.modules()))
+        held = [b for b in self.module.buffers() if not nn.parameter.is_lazy(b) and b.layout == torch.strided]
         self._before = [(tensor, tensor.clone()) for tensor in (*self._inputs, *held)]
 
     def __call__(self) -> Any:
         return self._arguments.call(self.module, self._inputs)
 
     def reset(self) -> None:
-        for module, name, buffer in self._buffers:
-            if getattr(module, name) is not buffer:
-                setattr(module, name, buffer)
+        for state in self._states:
+            state.restore()
         for tensor, before in self._before:
             tensor.copy_(before)
 
@@ -65,9 +87,12 @@ class Subject:
                 self.reset()
 
     @contextmanager
-    def marked(self, marker: Marker) -> Iterator[None]:
-        """The hooks are global, because some of torch's layers leave their fast path if they have their own."""
-        paths = {id(module): ModulePath(path) for path, module in self.module.named_modules()}
+    def marked(self, marker: Marker) -> Iterator[Callable[[], None]]:
+        """Gives a call with a range around each module. No hook sees a model that has its own `__call__`.
+
+        The hooks are global, because some of torch's layers leave their fast path if they have their own.
+        """
+        paths = {id(module): ModulePath(path) for path, module in self.module.named_modules() if path}
         thread = threading.get_ident()
 
         def enter(module: nn.Module, _: Any) -> None:
@@ -78,9 +103,13 @@ class Subject:
             if id(module) in paths and threading.get_ident() == thread:
                 marker.pop()
 
+        def call() -> None:
+            with marker.range(ModulePath("")):
+                self()
+
         hooks = nn.modules.module
         with hooks.register_module_forward_pre_hook(enter), hooks.register_module_forward_hook(leave, always_call=True):
-            yield
+            yield call
 
 
 @contextmanager

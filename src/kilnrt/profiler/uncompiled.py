@@ -72,15 +72,15 @@ def profile_source(source: Source, device: Device) -> Profile:
     with subject.ready():
         latency = watch.latency()
         tracer = Tracer()
-        with tracer.recording(on_gpu=False, shapes=True), subject.marked(tracer), Observer(tracer):
-            subject()
+        with tracer.recording(on_gpu=False, shapes=True), subject.marked(tracer) as run, Observer(tracer):
+            run()
         watched = _Call().add(tracer.ranges[0])
         tracer = Tracer()
-        with tracer.recording(on_gpu), subject.marked(tracer):
+        with tracer.recording(on_gpu), subject.marked(tracer) as run:
             for _ in range(repeats_for(len(watched.ops), latency)):
                 subject.reset()
                 watch.wait()
-                subject()
+                run()
         calls = [_Call().add(outer) for outer in tracer.ranges]
         typical = sorted(calls, key=lambda call: call.modules[0].duration)[len(calls) // 2]
         if on_gpu:
@@ -103,10 +103,10 @@ def profile_source(source: Source, device: Device) -> Profile:
 
 def mark_source(source: Source, device: Device, calls: int) -> None:
     subject = Subject(source, device.to_torch())
-    with subject.ready(), subject.marked(nvtx_marker(subject.device)):
+    with subject.ready(), subject.marked(nvtx_marker(subject.device)) as run:
         for _ in range(calls):
             subject.reset()
-            subject()
+            run()
             Stopwatch(subject, subject.device).wait()
 
 
