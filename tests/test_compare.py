@@ -49,6 +49,12 @@ def test_other_weights_are_traced_to_their_layer(tmp_path):
     assert "other weights" in found.notes[0] and not (tmp_path / "small.pt2").exists()
 
 
+def test_a_result_of_another_shape_is_not_blamed_on_a_fusion():
+    fast = kilnrt.compile(nn.Linear(4, 3), (torch.ones(2, 4),), device="cpu")
+    found = compare(nn.Linear(4, 5), fast)
+    assert not found.matches and found.notes == ["The compiled model's result is float32[2, 3], not float32[2, 5]."]
+
+
 def wide():
     torch.manual_seed(0)
     return nn.Sequential(mlp(), mlp(), nn.Softplus(), mlp()).eval()

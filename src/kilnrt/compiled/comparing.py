@@ -5,7 +5,8 @@ from __future__ import annotations
 import math
 import os
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -75,16 +76,19 @@ def compare(
         given: list[Any] = [*examples, *fast.state.values()]
         if original and (len(original.outputs), len(original.inputs)) != (len(graph.outputs), len(graph.inputs)):
             raise KilnError("The model has other results or buffers than the one that was compiled.")
-        with same_draws(checks.draws_random):
-            wanted = source.run(
-                original.signature if original else source.declared_signature(),
-                given,
-                draws_on=device if checks.draws_random else None,
-            )
-        with same_draws(checks.draws_random):
-            results = _differences(contents, wanted, fast.executor.run(data, sizes))
+        declared = original.signature if original else source.declared_signature()
+        with _running("The model", checks):
+            wanted = source.run(declared, given, draws_on=device if checks.draws_random else None)
+        with _running("The compiled model", checks):
+            got = fast.executor.run(data, sizes)
+        misshapen = [
+            f"The compiled model's {name} {mismatch}."
+            for name, right, result in zip(checks.names, wanted, got, strict=True)
+            if (mismatch := Expected.of(right).mismatch(result))
+        ]
+        results = _differences(contents, wanted, got)
         found = Divergence(source.name, results, "the compiled graph, run in PyTorch", [], None)
-        found.notes += [note for note in fast.report.notes if note.startswith("Rebuilt")]
+        found.notes += misshapen + [note for note in fast.report.notes if note.startswith("Rebuilt")]
         if original is None:
             found.notes.append("TensorRT's parser read this model, so no layer can be matched.")
             return found
@@ -95,7 +99,7 @@ def compare(
             found.layers_from = f"the plan {plan}, built again with every value stored"
             _, values = _trace(graph, plan, data, sizes, target, checks)
         culprit = _match_layers(found, values, truth)
-    if not found.matches and culprit is None:
+    if not found.matches and culprit is None and not misshapen:
         found.notes.append("No layer differs by itself: the fault is in a fusion, or rounding has added up.")
     if minimal is not None and not found.matches:
         known = dict(zip(original.inputs, given, strict=True)) | truth
@@ -127,6 +131,15 @@ def _require_new(path: Path) -> None:
         if file.exists():
             raise KilnError(f"{file} exists. Give the minimal model a new name.")
         require_writable(file)
+
+
+@contextmanager
+def _running(who: str, checks: Checks) -> Iterator[None]:
+    try:
+        with same_draws(checks.draws_random):
+            yield
+    except Exception as error:
+        raise KilnError(f"{who} fails on these inputs: {summary(error)}") from error
 
 
 def _captured(source: sources.Source) -> Graph:
