@@ -1,6 +1,8 @@
 """The `kilnrt` command."""
 
 import json
+import os
+import subprocess
 import sys
 
 import numpy as np
@@ -100,6 +102,7 @@ def test_doctor(kilnrt):
         ("build text.pt2 --shapes ?x16", "--min-shapes"),
         ("build absent.py:model --shapes 1x2", "No module named 'absent'"),
         ("run support:mlp --shapes 1x16 -i .", "Is a directory"),
+        ("run support:mlp --shapes 1x16 -o text.onnx", "ends in .npz or .npy"),
         ("inspect text.onnx", "not a .kiln file"),
         ("run absent.kiln", "No such file"),
         ("run support:mlp --shapes 1x16 -i text.onnx", "as .npy or .npz"),
@@ -219,6 +222,38 @@ def test_what_a_c_library_prints_stays_off_stdout(tmp_path):
     code = "import ctypes, math; from kilnrt.cli import common\nwith common.results_only_on_stdout(): "
     done = python("-c", code + "ctypes.CDLL(None).puts(b'noise')\ncommon.show(True, [math.nan, -math.inf, 1], '')")
     assert (json.loads(done.stdout), done.stderr) == ([None, None, 1], "noise\n")
+
+
+@pytest.mark.parametrize(("sink", "said"), [("pipe", ""), ("/dev/full", "error: [Errno 28] No space left on device\n")])
+def test_a_result_that_nobody_takes(sink, said, monkeypatch, tmp_path):
+    monkeypatch.delenv("PYTHONUNBUFFERED", raising=False)
+    reader, writer = os.pipe()
+    os.close(reader)
+    with open(writer, "w") as pipe, open("/dev/full", "w") as full:
+        command = [sys.executable, "-m", "kilnrt", "cache", "--cache-dir", tmp_path]
+        done = subprocess.run(command, stdout=pipe if sink == "pipe" else full, stderr=subprocess.PIPE, text=True)
+    assert (done.returncode, done.stderr) == (1, said)
+
+
+@pytest.mark.parametrize("arguments", ["profile net -o net.json", "build . --int8 --save-scales net.json"])
+def test_a_paddle_model_that_is_named_by_its_prefix_or_folder_is_not_overwritten(kilnrt, tmp_path, arguments):
+    for name in ("net.json", "net.pdiparams"):
+        (tmp_path / name).touch()
+    status, _, err = kilnrt(*arguments.split())
+    assert status == 1 and "part of a Paddle model" in err
+
+
+def table():
+    torch.manual_seed(0)
+    return torch.nn.Embedding(10, 4)
+
+
+def test_data_that_the_model_fails_on(kilnrt):
+    as_json(kilnrt, "build", "test_cli:table", "--shapes", "2:int64", "--device", "cpu")
+    np.save("ids.npy", [1, 10])
+    for command in (["run"], ["compare", "test_cli:table"]):
+        status, _, err = kilnrt(*command, "model.kiln", "-i", "ids.npy", "--device", "cpu")
+        assert status == 1 and "fails on these inputs: IndexError" in err
 
 
 def test_arrays_of_any_name_are_written_and_read(tmp_path):

@@ -71,7 +71,11 @@ def show(as_json: bool, data: Any, text: str) -> None:
     """JSON has no NaN and no infinity, so they become null."""
     if as_json:
         text = json.dumps(json.loads(json.dumps(data), parse_constant=lambda _: None), indent=2)
-    print(text)
+    try:
+        print(text, flush=True)
+    except OSError:  # Or Python would try again at its exit, and complain.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        raise
 
 
 def the_model(model: str | None, onnx: str | None, engine: str | None = None) -> str:
@@ -88,4 +92,11 @@ def require_outputs(written: Iterable[Any], read: Iterable[Any]) -> None:
         require_writable(path)
         if (real := os.path.realpath(user_path(path))) in taken:
             raise FileError(f"{path} is named twice. What a command reads and writes must be different files.")
+        if _is_paddles(Path(real)):  # Its folder or prefix names it too.
+            raise FileError(f"{path} is part of a Paddle model. Give another name.")
         taken.add(real)
+
+
+def _is_paddles(path: Path) -> bool:
+    is_named_so = path.suffix.lower() in (".json", ".pdmodel", ".pdiparams")
+    return is_named_so and path.exists() and path.with_suffix(".pdiparams").exists()

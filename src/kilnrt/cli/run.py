@@ -8,6 +8,7 @@ from typing import Annotated, Any
 from typer import Option
 
 from kilnrt.cli import array_files, common, running
+from kilnrt.core.errors import InputError, KilnError, summary
 
 _SHOWN_VALUES = 4
 
@@ -33,11 +34,18 @@ def run(
 
     model = common.the_model(model, onnx, engine)
     common.require_outputs([output], [model, data])
+    if output and output.suffix.lower() not in (".npz", ".npy"):
+        raise InputError(f"--output is a file that ends in .npz or .npy, not {output}.")
     arrays = array_files.read_arrays(data) if data else None
     fast = running.open_model(model, shapes, precision, device, arrays)
     inputs = running.synthetic_inputs(fast, shapes) if arrays is None else array_files.in_order(arrays, fast)
     with common.results_only_on_stdout():
-        values = [np.asarray(on_host(value, fast.executor.arrays)) for value in fast.call_flat(inputs)]
+        try:
+            values = [np.asarray(on_host(value, fast.executor.arrays)) for value in fast.call_flat(inputs)]
+        except KilnError:
+            raise
+        except Exception as error:
+            raise KilnError(f"The model fails on these inputs: {summary(error)}") from error
     results = dict(zip(fast.signature.result_names, values, strict=True))
     if output:  # An .npy cannot name the types that NumPy lacks.
         is_foreign = {name: array.dtype.type.__module__ != "numpy" for name, array in results.items()}
