@@ -82,6 +82,25 @@ def test_rows_that_affect_each_other_are_never_split_or_merged(function, batch, 
         predictor({"arg0": x.flatten(0, 1)})
 
 
+@pytest.mark.parametrize("batch", [4, Dim("batch", max=4)], ids=["fixed", "varying"])
+@pytest.mark.parametrize(
+    "function",
+    [lambda x: x / x.abs().max().clamp(min=10), lambda x: torch.cond(x.sum() > 100, torch.sin, torch.cos, (x,))],
+    ids=["limit", "branch"],
+)
+def test_rows_that_affect_each_other_only_on_other_data(function, batch, tmp_path):
+    predictor = Predictor(save(tmp_path, Function(function), Input((batch, 4))), device="cpu")
+    parts = [torch.rand(4 if batch == 4 else 2, 4) * scale for scale in (1, 1000)]
+    found = predictor.answer([{"arg0": part} for part in parts])
+    assert_close(found, [{"result": function(part).numpy()} for part in parts])
+    assert predictor.rows is None
+
+
+def test_a_constant_in_an_inputs_type_pools_no_rows(tmp_path):
+    model = Function(lambda x: x + x.new_ones(3).cumsum(0))
+    assert Predictor(save(tmp_path, model, Input((BATCH, 3))), device="cpu").rows == (2, 8)
+
+
 def test_labels_that_depend_on_other_rows_are_noticed(tmp_path):
     """Among its own copies a row gets the label 0, which some rows have anyway."""
     for column in range(4):

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 from typer import Option
 
 from kilnrt.cli import array_files, common, running
-from kilnrt.core.errors import InputError, KilnError, summary
+from kilnrt.core.errors import InputError, blaming_inputs
 
 _SHOWN_VALUES = 4
 
@@ -39,13 +39,8 @@ def run(
     arrays = array_files.read_arrays(data) if data else None
     fast = running.open_model(model, shapes, precision, device, arrays)
     inputs = running.synthetic_inputs(fast, shapes) if arrays is None else array_files.in_order(arrays, fast)
-    with common.results_only_on_stdout():
-        try:
-            values = [np.asarray(on_host(value, fast.executor.arrays)) for value in fast.call_flat(inputs)]
-        except KilnError:
-            raise
-        except Exception as error:
-            raise KilnError(f"The model fails on these inputs: {summary(error)}") from error
+    with common.results_only_on_stdout(), blaming_inputs():
+        values = [np.asarray(on_host(value, fast.executor.arrays)) for value in fast.call_flat(inputs)]
     results = dict(zip(fast.signature.result_names, values, strict=True))
     if output:  # An .npy cannot name the types that NumPy lacks.
         is_foreign = {name: array.dtype.type.__module__ != "numpy" for name, array in results.items()}

@@ -5,8 +5,7 @@ from __future__ import annotations
 import math
 import os
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -19,7 +18,7 @@ from kilnrt.backends.base import Target
 from kilnrt.compiled.model import CompiledModel, on_device
 from kilnrt.compiled.reducing import write_minimal
 from kilnrt.compiled.saving import Contents
-from kilnrt.core.errors import InputError, KilnError, summary
+from kilnrt.core.errors import InputError, KilnError, blaming_inputs, summary
 from kilnrt.core.events import Events
 from kilnrt.core.files import require_writable
 from kilnrt.core.signature import Sizes
@@ -77,9 +76,9 @@ def compare(
         if original and (len(original.outputs), len(original.inputs)) != (len(graph.outputs), len(graph.inputs)):
             raise KilnError("The model has other results or buffers than the one that was compiled.")
         declared = original.signature if original else source.declared_signature()
-        with _running("The model", checks):
+        with blaming_inputs(), same_draws(checks.draws_random):
             wanted = source.run(declared, given, draws_on=device if checks.draws_random else None)
-        with _running("The compiled model", checks):
+        with blaming_inputs("The compiled model"), same_draws(checks.draws_random):
             got = fast.executor.run(data, sizes)
         misshapen = [
             f"The compiled model's {name} {mismatch}."
@@ -131,15 +130,6 @@ def _require_new(path: Path) -> None:
         if file.exists():
             raise KilnError(f"{file} exists. Give the minimal model a new name.")
         require_writable(file)
-
-
-@contextmanager
-def _running(who: str, checks: Checks) -> Iterator[None]:
-    try:
-        with same_draws(checks.draws_random):
-            yield
-    except Exception as error:
-        raise KilnError(f"{who} fails on these inputs: {summary(error)}") from error
 
 
 def _captured(source: sources.Source) -> Graph:

@@ -29,6 +29,7 @@ from kilnrt.frontends.imported.catalog import catalog_of
 from kilnrt.frontends.imported.graph import Model
 from kilnrt.ir.graph import Graph
 from kilnrt.ir.nodes import dtype_name
+from kilnrt.ir.rows import pools_rows
 from kilnrt.passes import optimize
 from kilnrt.passes.precision import has_bf16
 from kilnrt.passes.selection import Selector
@@ -120,6 +121,7 @@ def prepare(
         dtype = getattr(torch, PRECISIONS[precision]) if precision in PRECISIONS else None
         quantizer.before_passes(graph, source)
         optimize(graph, None if dtype == source.dtype else dtype, fp32_ops, pinned, options.disabled_passes)
+        graph.signature = replace(graph.signature, pools_rows=pools_rows(graph))
     if fp32_ops.names or pinned.names or precision not in (None, own):
         onnx_file = None  # The parser takes the file as it is.
     if options.backends == ("parser",) and onnx_file is None:

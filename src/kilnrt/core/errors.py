@@ -1,5 +1,8 @@
 """Errors that a user can cause. Each message says what failed, where, and what to try."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 
 class KilnError(Exception):
     """The base of every error that kilnrt raises for a user's mistake."""
@@ -35,3 +38,14 @@ def summary(error: BaseException) -> str:
         return str(error)
     first_line = str(error).strip().partition("\n")[0]
     return f"{type(error).__name__}: {first_line[:400]}"
+
+
+@contextmanager
+def blaming_inputs(model: str = "The model") -> Iterator[None]:
+    """Around a call with a user's data, on which the model's own ops may raise."""
+    try:
+        yield
+    except KilnError:
+        raise
+    except Exception as error:
+        raise KilnError(f"{model} fails on these inputs: {summary(error)}") from error

@@ -51,6 +51,7 @@ class Signature:
     writes: tuple[int, ...] = ()
     conditions: tuple[sizes.Expr, ...] = ()
     source_on_cpu: bool = False
+    pools_rows: bool = False
 
     def bind(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
         """The tensors of a call, in the order of `inputs`."""
@@ -153,6 +154,12 @@ class Signature:
         """The elements of an input that holds a shape."""
         named = self.named(values)
         return [sizes.evaluate(item, named) for item in spec.holds or ()]
+
+    @property
+    def batch(self) -> sizes.Expr | None:
+        """The size of the first axis, if all inputs share it."""
+        leading = {spec.shape[0] if spec.shape else None for spec in self.inputs}
+        return leading.pop() if len(leading) == 1 else None
 
     @cached_property
     def reads_values(self) -> bool:

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from kilnrt.core.errors import CaptureError, summary
+from kilnrt.core.errors import blaming_inputs
 from kilnrt.frontends.capture import capture
 from kilnrt.frontends.source import Source
 from kilnrt.planner.synthetic import choose_fills, generate
@@ -76,9 +76,8 @@ class Subject:
         with torch.no_grad(), undisturbed(self.device):
             try:
                 try:
-                    self()
-                except Exception as error:
-                    raise CaptureError(f"The model fails on these inputs: {summary(error)}") from error
+                    with blaming_inputs():
+                        self()
                 finally:
                     self._before = [pair for pair in self._before if not _same(*pair)]
                     self.reset()

@@ -11,7 +11,7 @@ import numpy as np
 
 from kilnrt.compiled.opening import load
 from kilnrt.core.dtypes import numpy_dtype
-from kilnrt.core.errors import InputError, KilnError, summary
+from kilnrt.core.errors import InputError, KilnError, blaming_inputs, summary
 from kilnrt.core.signature import Sizes, TensorSpec
 from kilnrt.runtime.host import on_host
 from kilnrt.runtime.model import Model
@@ -124,12 +124,8 @@ def _synthetic(model: Model, sizes: Sizes) -> list[np.ndarray]:
 
 
 def _run(model: Model, inputs: list[np.ndarray]) -> list[np.ndarray]:
-    try:
+    with blaming_inputs():
         return [np.asarray(on_host(result, model.executor.arrays)) for result in model.call_flat(inputs)]
-    except KilnError:
-        raise
-    except Exception as error:
-        raise KilnError(f"The model fails on these inputs: {summary(error)}") from error
 
 
 def _padded(array: np.ndarray, rows: int) -> np.ndarray:
@@ -163,10 +159,8 @@ def _array(column: Any, name: str, spec: TensorSpec) -> np.ndarray:
 
 def _row_range(model: Model) -> tuple[int, int] | None:
     signature = model.signature
-    leading = {spec.shape[:1] for spec in signature.inputs}
-    if len(leading) != 1 or leading == {()} or signature.reads_values:
+    if (size := signature.batch) is None or signature.reads_values or signature.pools_rows:
         return None
-    ((size,),) = leading
     if isinstance(size, int):
         return (size, size) if size and _treats_rows_apart(model, [signature.corner("opt")]) else None
     if any(size in spec.shape[1:] for spec in signature.inputs):
