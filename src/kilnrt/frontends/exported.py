@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 import operator
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -11,9 +12,9 @@ from torch import fx, nn
 
 from kilnrt import torch_private
 from kilnrt.core import limits
-from kilnrt.core.errors import CaptureError
+from kilnrt.core.errors import CaptureError, InputError
 from kilnrt.core.inputs import Dim, Input
-from kilnrt.ir.nodes import apply, op_name, value
+from kilnrt.ir.nodes import SYMBOLIC, apply, op_name, value
 from kilnrt.ir.origins import read_origins
 from kilnrt.ir.serialize import to_module
 
@@ -21,11 +22,14 @@ _UNBOUNDED = 2**31 - 1
 
 
 class ExportedModule(nn.Module):
-    """`root` holds the tensors that `graph` names. `inputs` describes each argument as it was exported."""
+    """`root` holds the tensors that `graph` names. `inputs` describes each argument as it was exported.
 
-    def __init__(self, root: nn.Module, graph: fx.Graph, inputs: dict[str, Any]) -> None:
+    `fixed` has the name and value of each Python argument that the graph has built in, by its place among the inputs.
+    """
+
+    def __init__(self, root: nn.Module, graph: fx.Graph, inputs: dict[str, Any], fixed: dict[int, Any]) -> None:
         super().__init__()
-        self.root, self.graph, self.inputs = root, graph, inputs
+        self.root, self.graph, self.inputs, self.fixed = root, graph, inputs, fixed
         kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
         self.takes = inspect.Signature([inspect.Parameter(name, kind) for name in inputs])
 
@@ -38,9 +42,18 @@ class ExportedModule(nn.Module):
                 )
         return self.inputs
 
+    def constants_beside(self, inputs: Any) -> dict[str, Any]:
+        """The Python arguments that `inputs` leaves out."""
+        count = len(inputs) if isinstance(inputs, tuple | list) else int(inputs is not None)
+        given = inputs if isinstance(inputs, Mapping) else list(self.inputs)[:count]
+        return {name: held for name, held in self.fixed.values() if name in self.inputs and name not in given}
+
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         """Interprets the graph, and labels each op with its origin for a capture that is under way."""
         operands = self.graph.process_inputs(*self.takes.bind(*args, **kwargs).args)
+        for position, (name, held) in self.fixed.items():
+            if isinstance(given := operands[position], torch.Tensor) or (given != held and repr(given) != repr(held)):
+                raise InputError(f"The program was exported with {name}={held!r}. Export it again for another value.")
         results = dict(zip(self.graph.find_nodes(op="placeholder"), operands, strict=True))
         for node in self.graph.nodes:
             if node.op == "get_attr":
@@ -75,7 +88,10 @@ def from_program(program: torch.export.ExportedProgram) -> ExportedModule:
         high = int(bounds.upper) if bounds.upper.is_Integer else None
         return exported_dim(str(symbol), int(bounds.lower), torch_private.size_hint(size), high)
 
-    fakes = [value(node) for node in module.graph.find_nodes(op="placeholder")]
+    placeholders = module.graph.find_nodes(op="placeholder")
+    fakes = list(map(value, placeholders))
+    varying = (torch.Tensor, *SYMBOLIC)
+    fixed = {at: (n.target, value(n)) for at, n in enumerate(placeholders) if not isinstance(value(n), varying)}
     examples = torch_private.tree_leaves(program.example_inputs) if program.example_inputs else fakes
     real = [
         None if example is fake and torch.is_tensor(fake) else example
@@ -83,4 +99,4 @@ def from_program(program: torch.export.ExportedProgram) -> ExportedModule:
     ]
     args, kwargs = program.call_spec.in_spec.unflatten(list(map(describe, fakes, real)))
     names = inspect.signature(module.forward).parameters
-    return ExportedModule(module, module.graph, dict(zip(names, [*args, *kwargs.values()], strict=True)))
+    return ExportedModule(module, module.graph, dict(zip(names, [*args, *kwargs.values()], strict=True)), fixed)

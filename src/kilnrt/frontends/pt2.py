@@ -62,10 +62,12 @@ class _Archive:
         translation = _Translation(self._main)
         held: dict[str, str] = {}
         inputs: dict[str, Any] = {}
+        fixed: dict[int, Any] = {}
         for spec, given in zip(signature["input_specs"], self._graph["inputs"], strict=True):
             kind, body = _case(spec)
             if kind == "constant_input":
-                inputs[body["name"]] = _case(body["value"])[1] if "as_none" not in body["value"] else None
+                fixed[len(inputs)] = body["name"], (constant := translation.argument(body["value"]))
+                inputs[body["name"]] = constant
                 translation.add({"input": None})
             elif kind == "user_input":
                 name = given["as_tensor"]["name"]
@@ -90,7 +92,7 @@ class _Archive:
         graph = decode(translation.records, self._device)
         for node in graph.find_nodes(op="get_attr"):
             node.target = held.get(node.target, node.target)
-        return ExportedModule(self._tensors(), graph, inputs)
+        return ExportedModule(self._tensors(), graph, inputs, fixed)
 
     def _input(self, meta: dict[str, Any]) -> Input:
         def size(item: dict[str, Any]) -> Any:

@@ -158,6 +158,8 @@ def read(model: Any, inputs: Any, kwargs: Mapping[str, Any] | None) -> Source:
     if isinstance(module, ExportedModule):
         parameters = module.takes
         inputs = module.default_inputs() if inputs is None and not kwargs else inputs
+        if isinstance(kwargs, Mapping | None):
+            kwargs = {**module.constants_beside(inputs), **(kwargs or {})}
     else:
         parameters = inspect.signature(getattr(module.forward, "dygraph_function", module.forward))
         if inputs is None and not kwargs and isinstance(model, str):
