@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -11,7 +12,7 @@ import torch
 from kilnrt import torch_private
 from kilnrt.frontends.imported.evaluator import Body
 from kilnrt.frontends.imported.slicing import ENDLESS
-from kilnrt.frontends.imported.values import Known, NeedsHost, as_tensor, in_traced_body, known
+from kilnrt.frontends.imported.values import Known, NeedsHost, as_tensor, depends_on_data, in_traced_body, known, leaves
 from kilnrt.ir.nodes import SYMBOLIC
 
 _MAX_UNROLLED_NODES = 4096
@@ -141,13 +142,30 @@ def _fresh(values: Sequence[Any]) -> tuple[torch.Tensor, ...]:
 
 
 def _traced(op: Any, *args: Any) -> tuple[Any, ...]:
-    token = in_traced_body.set(True)
+    guard, token = _assuming_nothing_of_data(leaves(args)), in_traced_body.set(True)
     try:
-        return tuple(op(*args))
+        with guard:
+            return tuple(op(*args))
     except Exception as error:  # The bodies disagree on a shape or a type, or hold what a trace cannot.
         raise NeedsHost from error
     finally:
         in_traced_body.reset(token)
+
+
+def _assuming_nothing_of_data(operands: list[Any]) -> AbstractContextManager[None]:
+    """What a body assumes of a size, as that something was found, would be checked even where the body is skipped."""
+    sizes = [size for item in operands for size in (item.shape if isinstance(item, torch.Tensor) else [item])]
+    symbols = {s for size in sizes if depends_on_data(size) for s in torch_private.sympy_expr(size).free_symbols}
+    if not symbols:
+        return nullcontext()
+    if in_traced_body.get():  # Vetting does not nest.
+        raise NeedsHost
+
+    def vet(assumption: Any, _: Any) -> None:
+        if symbols & assumption.free_symbols:
+            raise NeedsHost
+
+    return torch_private.vetting_assumptions(torch_private.fake_mode_of(operands), vet)
 
 
 def _number(value: Any, body: Body) -> Any:

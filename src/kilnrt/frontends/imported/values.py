@@ -100,6 +100,10 @@ def as_numbers(value: Any) -> list[Any]:
     return [value]
 
 
+def depends_on_data(number: Any) -> bool:
+    return isinstance(number, SYMBOLIC) and torch_private.size_hint(number) is None
+
+
 def leaves(value: Any) -> list[Any]:
     if isinstance(value, list | tuple):
         return [leaf for item in value for leaf in leaves(item)]

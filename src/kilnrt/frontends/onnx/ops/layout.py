@@ -15,7 +15,7 @@ from torch import Tensor
 from kilnrt.frontends.imported import windows
 from kilnrt.frontends.imported.graph import Node
 from kilnrt.frontends.imported.table import Number, Operand, Shaped
-from kilnrt.frontends.imported.values import Known, as_tensor, known
+from kilnrt.frontends.imported.values import Known, as_tensor, depends_on_data, known
 from kilnrt.frontends.onnx.ops import op
 from kilnrt.frontends.onnx.types import torch_type
 from kilnrt.torch_private import assume, is_certain
@@ -65,7 +65,12 @@ def eye_like(x: Shaped, *, dtype: int | None = None, k: int = 0) -> Tensor:
 @op("Reshape")
 def reshape(x: Tensor, shape: list[int], *, allowzero: int = 0) -> Tensor:
     copies = [not allowzero and isinstance(size, int) and size == 0 for size in shape]
-    return x.reshape([x.shape[axis] if copies[axis] else size for axis, size in enumerate(shape)])
+    shape = [x.shape[axis] if copies[axis] else size for axis, size in enumerate(shape)]
+    opened = [axis for axis, size in enumerate(shape) if isinstance(size, int) and size == -1]
+    if opened and x.ndim and depends_on_data(shape[0]) and is_certain(shape[0] == x.shape[0]):
+        # There may be no rows, and then PyTorch cannot tell what -1 stands for.
+        shape[opened[0]] = math.prod(x.shape[1:]) // -math.prod(shape[1:])
+    return x.reshape(shape)
 
 
 @op("Flatten")
@@ -146,9 +151,8 @@ def center_crop_pad(x: Tensor, shape: list[int], *, axes: list[int] | None = Non
 def depth_to_space(x: Tensor, *, blocksize: int, mode: str = "DCR") -> Tensor:
     if mode == "CRD":
         return F.pixel_shuffle(x, blocksize)
-    batch, _, height, width = x.shape
-    blocks = x.reshape(batch, blocksize, blocksize, -1, height, width).permute(0, 3, 4, 1, 5, 2)
-    return blocks.reshape(batch, -1, height * blocksize, width * blocksize)
+    blocks = x.unflatten(1, (blocksize, blocksize, -1)).permute(0, 3, 4, 1, 5, 2)
+    return blocks.flatten(4).flatten(2, 3)
 
 
 @op("SpaceToDepth")
@@ -157,7 +161,7 @@ def space_to_depth(x: Tensor, *, blocksize: int, mode: str = "DCR") -> Tensor:
         return F.pixel_unshuffle(x, blocksize)
     batch, channels, height, width = x.shape
     blocks = x.reshape(batch, channels, height // blocksize, blocksize, width // blocksize, blocksize)
-    return blocks.permute(0, 3, 5, 1, 2, 4).reshape(batch, -1, height // blocksize, width // blocksize)
+    return blocks.permute(0, 3, 5, 1, 2, 4).flatten(1, 3)
 
 
 @op("Trilu")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import operator
 from typing import Any
 
@@ -118,7 +119,8 @@ def lp_norm(x: Tensor, *, axis: int = -1, p: int = 2) -> Tensor:
 @op("LRN")
 def local_response_norm(x: Tensor, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0) -> Tensor:
     wide = x if x.itemsize > 2 else x.float()
-    squares = windows.pad((wide * wide).reshape(x.shape[0], 1, x.shape[1], -1), [(size - 1) // 2, 0], [size // 2, 0])
+    planes = (wide * wide).reshape(x.shape[0], 1, x.shape[1], math.prod(x.shape[2:]))
+    squares = windows.pad(planes, [(size - 1) // 2, 0], [size // 2, 0])
     return (wide / (F.avg_pool2d(squares, (size, 1), 1).reshape(x.shape) * alpha + bias) ** beta).to(x.dtype)
 
 

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from kilnrt.frontends.imported import windows
+from kilnrt.frontends.imported.values import depends_on_data
 from kilnrt.frontends.onnx.ops import op
 from kilnrt.torch_private import is_certain
 
@@ -19,12 +20,15 @@ def _extreme(largest: bool) -> Callable[..., Tensor]:
     def extreme(x: Tensor, axes: list[int], keep: bool) -> Tensor:
         if x.dtype == torch.bool:
             return x.any(axes, keep) if largest else x.all(axes, keep)
-        if not any(is_certain(x.shape[axis] == 0) for axis in axes):
-            return x.amax(axes, keep) if largest else x.amin(axes, keep)
         limits = (
             (-math.inf, math.inf) if x.is_floating_point() else (torch.iinfo(x.dtype).min, torch.iinfo(x.dtype).max)
         )
-        return torch.full_like(x.sum(axes, keep), limits[not largest], dtype=x.dtype)
+        for axis in axes:  # PyTorch refuses an empty axis, where ONNX gives the type's limit.
+            if is_certain(x.shape[axis] == 0) or (depends_on_data(x.shape[axis]) and not is_certain(x.shape[axis] > 0)):
+                shape = list(x.shape)
+                shape[axis] = 1
+                x = torch.cat([x, x.new_full(shape, limits[not largest])], axis)
+        return x.amax(axes, keep) if largest else x.amin(axes, keep)
 
     return extreme
 
