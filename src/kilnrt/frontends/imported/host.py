@@ -63,10 +63,12 @@ def _clamp(x: Any, low: Any = None, high: Any = None) -> Any:
 
 def _holds(condition: Any) -> bool:
     """That a size is not -1 or 0 may be assumed, for the planner to check. One that is compared may go either way."""
-    if isinstance(condition, torch.SymBool) and not is_certain(condition):
-        tests_equality = type(torch_private.sympy_expr(condition)).__name__ in ("Equality", "Unequality")
-        if not tests_equality and not is_certain(torch.sym_not(condition)):
+    if isinstance(condition, torch.SymBool) and not is_certain(condition) and not is_certain(torch.sym_not(condition)):
+        test = torch_private.sympy_expr(condition)
+        if type(test).__name__ not in ("Equality", "Unequality"):
             raise NotOnHost
+        if any(type(side).__name__.endswith("Mod") or (side.is_Number and side > 0) for side in test.args):
+            raise NotOnHost  # As in `n % 2 == 0` and `n == 3`.
     return bool(condition)
 
 
@@ -102,7 +104,8 @@ _ELEMENTWISE: dict[str, Callable[..., Any]] = {
     "round": _rounding(round),
     **dict.fromkeys(("logical_and", "bitwise_and"), operator.and_),
     **dict.fromkeys(("logical_or", "bitwise_or"), operator.or_),
-    **dict.fromkeys(("logical_not", "bitwise_not"), torch.sym_not),
+    "logical_not": torch.sym_not,
+    "bitwise_not": lambda x: torch.sym_not(x) if isinstance(x, bool | torch.SymBool) else -1 - x,
 }
 _ROUNDS = ("floor", "ceil", "trunc", "_to_copy")
 _REDUCTIONS: dict[str, Callable[..., Any]] = {
