@@ -25,7 +25,7 @@ def strided_slice(
             # Position p is at -1 - p in the flipped tensor, whether p counts from the front or from the back.
             start = torch.sym_min(-1 - start, x.shape[axis] - 1) if is_certain(start < -1) else -1 - start
             x, end, step = x.flip(axis), -1 - end, -step
-        start, end = (_bounded(position) for position in (start, end))
+        start, end, step = map(_bounded, (start, end, step))
         reaches_end = is_certain(end == ENDLESS) or is_certain(end - x.shape[axis] == 0)
         if not (is_certain(start == 0) and reaches_end and step == 1):
             x = torch.ops.aten.slice.Tensor(x, axis, start, None if reaches_end else end, step)

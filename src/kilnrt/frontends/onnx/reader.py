@@ -29,6 +29,7 @@ from kilnrt.frontends.onnx.types import DTYPES, NARROW, from_sparse, to_tensor, 
 
 _OLDEST_OPSET = 7
 _LARGEST_FILE = 2**31 - 1
+_LARGEST_FLOAT = torch.finfo(torch.float32).max
 _KEEPS_TYPE = ("Identity", "Reshape", "Transpose", "Squeeze", "Unsqueeze", "Flatten", "Gather")
 
 
@@ -176,7 +177,8 @@ class _Reader:
             if isinstance(item, bytes):
                 return item.decode(errors="replace")
             if isinstance(item, float):  # As it was written: 1e-05, not 9.999999747378752e-06.
-                return float(str(np.float32(item)))
+                short = float(str(np.float32(item)))
+                return short if abs(short) <= _LARGEST_FLOAT else item
             if isinstance(item, onnx.TensorProto) and item.data_type in DTYPES:
                 return to_tensor(item, self._path)
             if not isinstance(item, int | list):

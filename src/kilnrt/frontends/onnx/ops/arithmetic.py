@@ -157,9 +157,16 @@ def mean(*operands: Operand) -> Tensor:
 def clip(x: Tensor, min: Operand = None, max: Operand = None) -> Tensor:
     if min is None and max is None:
         return x
+    min, max = _in_range(min, x.dtype), _in_range(max, x.dtype)
     if min is not None and max is not None and isinstance(min, Tensor) != isinstance(max, Tensor):
         return x.clamp(min=min).clamp(max=max)
     return x.clamp(*(limit.reshape(()) if isinstance(limit, Tensor) else limit for limit in (min, max)))
+
+
+def _in_range(limit: Any, dtype: torch.dtype) -> Any:
+    """Before opset 11 a limit is FP32 whatever the input's type, and PyTorch refuses one that overflows."""
+    overflows = isinstance(limit, float) and dtype.is_floating_point and abs(limit) > torch.finfo(dtype).max
+    return math.copysign(math.inf, limit) if overflows else limit
 
 
 @op("Where")

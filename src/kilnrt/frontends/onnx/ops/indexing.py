@@ -17,6 +17,8 @@ from kilnrt.torch_private import is_certain
 def strided_slice(
     x: Tensor, starts: list[int], ends: list[int], axes: list[int] | None = None, steps: list[int] | None = None
 ) -> Tensor:
+    if steps:  # To ONNX Runtime, the largest integer means "to the end" backwards too.
+        ends = [-e if s < 0 and is_certain(e >= slicing.ENDLESS) else e for e, s in zip(ends, steps, strict=True)]
     return slicing.strided_slice(x, range(len(starts)) if axes is None else axes, starts, ends, steps)
 
 

@@ -84,6 +84,8 @@ def layer(
             passes.append(_stepped(cell, x, [part[d] for part in state], lengths, backwards=d == 1))
         y = torch.cat([outputs for outputs, _ in passes], 2)
         final = [torch.stack(parts) for parts in zip(*(last for _, last in passes), strict=True)]
+    if lengths is not None and (initial_h is not None or initial_c is not None):
+        final = [torch.where(lengths.unsqueeze(1) > 0, part, 0) for part in final]  # As ONNX Runtime does.
     y = (recurrent.reverse_sequences(y, lengths) if direction == "reverse" else y).unflatten(2, (directions, hidden))
     return (y.transpose(0, 1), *(part.transpose(0, 1) for part in final)) if layout else (y.transpose(1, 2), *final)
 

@@ -18,7 +18,7 @@ from kilnrt.frontends.imported.graph import Node
 from kilnrt.frontends.imported.table import Unsupported
 from kilnrt.frontends.onnx.ops import op
 from kilnrt.ir.symbolic import is_short
-from kilnrt.torch_private import assume
+from kilnrt.torch_private import assume, is_certain
 
 _SAMPLING = {"linear": "bilinear", "cubic": "bicubic"}
 
@@ -41,6 +41,8 @@ def resized(
     mode: str = "nearest",
     nearest_mode: str = "round_prefer_floor",
 ) -> Tensor:
+    if mode != "nearest" and not x.is_floating_point():  # ONNX's own evaluator rounds, and ONNX Runtime truncates.
+        raise Unsupported(f"the mode {mode!r} on integers")
     if node.version < 11:
         return upsample(x, roi or [], mode=mode)
     axes = axes or list(range(x.ndim))
@@ -77,8 +79,15 @@ def resized(
 
 @op("Upsample")
 def upsample(x: Tensor, scales: list[float], *, mode: str = "nearest") -> Tensor:
-    sizes = [_scaled(size, scale) for size, scale in zip(x.shape, scales, strict=True)]
-    return resize.resize(x, sizes, scales, mode.replace("bilinear", "linear"), "asymmetric", "floor")
+    """Also the Resize of opset 10, whose nearest sample is the one above along the axes that shrink."""
+
+    def scaled(x: Tensor, scales: list[float], rounding: str) -> Tensor:
+        sizes = [_scaled(size, scale) for size, scale in zip(x.shape, scales, strict=True)]
+        return resize.resize(x, sizes, scales, mode.replace("bilinear", "linear"), "asymmetric", rounding)
+
+    if mode == "nearest" and any(is_certain(scale < 1) for scale in scales):
+        x, scales = scaled(x, [min(scale, 1.0) for scale in scales], "ceil"), [max(scale, 1.0) for scale in scales]
+    return scaled(x, scales, "floor")
 
 
 def _scaled(size: Any, scale: Any) -> Any:
