@@ -224,22 +224,6 @@ def test_an_exported_size_without_a_bound_needs_a_range():
         kilnrt.compile(program)
 
 
-@pytest.mark.parametrize("as_file", [False, True])
-def test_an_argument_that_export_fixed_may_be_left_out_but_not_changed(as_file, tmp_path):
-    class Scaling(nn.Module):
-        def forward(self, x, k):
-            return x * k
-
-    source = torch.export.export(Scaling(), (x := torch.randn(3), 3))
-    if as_file:
-        torch.export.save(source, source := tmp_path / "model.pt2")
-    for inputs in ((x,), {"x": x}, (x, 3)):
-        assert_close(kilnrt.compile(source, inputs, device="cpu")(x, 3), x * 3)
-    for other in (5, x):
-        with pytest.raises(kilnrt.KilnError, match="exported with k=3"):
-            kilnrt.compile(source, (x, other), device="cpu")
-
-
 def test_reading_a_pt2_runs_none_of_its_code(tmp_path):
     class Payload:
         def __reduce__(self):

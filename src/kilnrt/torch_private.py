@@ -106,6 +106,11 @@ def assumptions(mode: Any) -> list[Any]:
     return [env.replace(item.expr) for item in (*env.guards, *deferred)]
 
 
+def guards_of(program: Any) -> list[str]:
+    """What an exported program assumes of its inputs' sizes beyond their ranges, as Python."""
+    return program._guards_code
+
+
 def size_bounds(size: torch.SymInt) -> tuple[Any, Any]:
     """The upper one may be infinite."""
     bounds = size.node.shape_env.bound_sympy(size.node.expr)

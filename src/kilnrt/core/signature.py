@@ -124,7 +124,7 @@ class Signature:
 
     def broken_condition(self, values: Sizes) -> sizes.Expr | None:
         named = self.named(values)
-        return next((c for c in self.conditions if not sizes.evaluate(c, named)), None)
+        return next((c for c in self.conditions if not sizes.holds(c, named)), None)
 
     def named(self, values: Sizes) -> dict[str, int]:
         return {dim.name: value for dim, value in zip(self.dims, values, strict=True)}

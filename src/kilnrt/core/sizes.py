@@ -41,6 +41,14 @@ def evaluate(expr: Expr, dims: Mapping[str, Any], operations: Mapping[str, Any] 
     return expr
 
 
+def holds(condition: Expr, dims: Mapping[str, Any]) -> bool:
+    """One that divides by zero at these sizes does not."""
+    try:
+        return bool(evaluate(condition, dims))
+    except ZeroDivisionError:
+        return False
+
+
 def dims_in(expr: Expr) -> set[str]:
     if isinstance(expr, tuple | list):
         return set().union(*map(dims_in, expr[1:]))

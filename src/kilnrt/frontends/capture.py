@@ -182,7 +182,7 @@ def _to_ir(program: torch.export.ExportedProgram, source: Source, signature: Sig
         signature,
         state=tuple(_state_spec(key.removeprefix(prefix), tensors[key], source.device) for key in state),
         writes=tuple(list(operands).index(key) for key in written),
-        conditions=conditions,
+        conditions=tuple(dict.fromkeys((*signature.conditions, *conditions))),
     )
     return Graph(graph, signature, weights, source.device, mode, symbols)
 

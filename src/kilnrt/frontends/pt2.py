@@ -6,7 +6,6 @@ to kilnrt's own JSON, whose reader accepts allow-listed ops alone.
 
 from __future__ import annotations
 
-import re
 import zipfile
 from dataclasses import astuple
 from pathlib import Path
@@ -19,7 +18,8 @@ from kilnrt.artifact import container
 from kilnrt.core import limits
 from kilnrt.core.errors import CaptureError, summary
 from kilnrt.core.inputs import Input
-from kilnrt.frontends.exported import ExportedModule, exported_dim
+from kilnrt.frontends.assumptions import Assumptions
+from kilnrt.frontends.exported import ExportedModule
 from kilnrt.ir.origins import read_origins
 from kilnrt.ir.serialize import decode, torch_constant
 
@@ -61,17 +61,16 @@ class _Archive:
         signature = self._program["graph_module"]["signature"]
         translation = _Translation(self._main)
         held: dict[str, str] = {}
-        inputs: dict[str, Any] = {}
-        fixed: dict[int, Any] = {}
+        operands: dict[str, Any] = {}
         for spec, given in zip(signature["input_specs"], self._graph["inputs"], strict=True):
             kind, body = _case(spec)
             if kind == "constant_input":
-                fixed[len(inputs)] = body["name"], (constant := translation.argument(body["value"]))
-                inputs[body["name"]] = constant
+                operands[body["name"]] = translation.argument(body["value"])
                 translation.add({"input": None})
             elif kind == "user_input":
                 name = given["as_tensor"]["name"]
-                inputs[name] = self._input(self._graph["tensor_values"][name])
+                meta = self._graph["tensor_values"][name]
+                operands[name] = [s["as_int"] if "as_int" in s else s["as_expr"]["expr_str"] for s in meta["sizes"]]
                 translation.add({"input": None}, name)
             else:
                 held[f"w{len(held)}"] = key = body[f"{kind}_name"]
@@ -92,18 +91,19 @@ class _Archive:
         graph = decode(translation.records, self._device)
         for node in graph.find_nodes(op="get_attr"):
             node.target = held.get(node.target, node.target)
-        return ExportedModule(self._tensors(), graph, inputs, fixed)
+        assumed = self._assumptions(operands)
+        inputs = {name: self._input(name, assumed) if isinstance(o, list) else o for name, o in operands.items()}
+        return ExportedModule(self._tensors(), graph, inputs, assumed)
 
-    def _input(self, meta: dict[str, Any]) -> Input:
-        def size(item: dict[str, Any]) -> Any:
-            if "as_int" in item:
-                return item["as_int"]
-            text, hint = item["as_expr"]["expr_str"], item["as_expr"]["hint"]["as_int"]
-            symbol = re.fullmatch(r"Symbol\('(\w+)'[^()]*\)", text)
-            bounds = self._program["range_constraints"][symbol[1]] if symbol else {}
-            return exported_dim(symbol[1] if symbol else "", bounds.get("min_val") or 1, hint, bounds.get("max_val"))
+    def _assumptions(self, operands: dict[str, Any]) -> Assumptions:
+        bounds = self._program["range_constraints"]
+        ranges = {name: (ends.get("min_val") or 1, ends.get("max_val")) for name, ends in bounds.items()}
+        return Assumptions(operands, ranges, self._program["guards_code"])
 
-        return Input(list(map(size, meta["sizes"])), torch_constant(_DTYPES[meta["dtype"]]))
+    def _input(self, name: str, assumed: Assumptions) -> Input:
+        meta = self._graph["tensor_values"][name]
+        hints = [(size["as_expr"]["hint"] if "as_expr" in size else size)["as_int"] for size in meta["sizes"]]
+        return Input(assumed.shape(name, hints), torch_constant(_DTYPES[meta["dtype"]]))
 
     def _tensors(self) -> nn.Module:
         root = nn.Module()

@@ -17,7 +17,7 @@ import torch
 from torch import nn
 
 from kilnrt import torch_private
-from kilnrt.core.errors import CaptureError, InputError
+from kilnrt.core.errors import CaptureError, InputError, blaming_inputs
 from kilnrt.core.inputs import Input
 from kilnrt.core.signature import Signature
 from kilnrt.core.spellings import user_path
@@ -178,6 +178,11 @@ def read(model: Any, inputs: Any, kwargs: Mapping[str, Any] | None) -> Source:
         return _imported(_front_end("paddle").read_layer(module, arguments), arguments)
     if arguments.signature.reads_values:
         raise InputError("Input(holds=...) is for ONNX and Paddle models. Pass a PyTorch model the number itself.")
+    if isinstance(module, ExportedModule):
+        with blaming_inputs():
+            given = arguments.call(module.operands, arguments.signature.inputs)  # type: ignore[arg-type]
+            conditions = module.assumed.conditions(given, arguments.signature)
+        arguments.signature = replace(arguments.signature, conditions=conditions)
     device = _device(module, arguments)
     arguments.place(device)
     return Source(module, arguments, device)

@@ -16,7 +16,7 @@ from kilnrt.core.inputs import Dim
 
 _SEARCH_LIMIT = 4096
 _MAX_DENOMINATOR = 64
-_OPERATION_OF = {
+OPERATION_OF = {
     "Add": "+", "Mul": "*", "FloorDiv": "//", "CleanDiv": "//", "IntTrueDiv": "/", "FloatTrueDiv": "/",
     "Mod": "%", "PythonMod": "%", "FloatPow": "**", "Max": "max", "Min": "min", "ToFloat": "float",
     "Equality": "==", "Unequality": "!=", "StrictLessThan": "<", "LessThan": "<=",
@@ -42,13 +42,13 @@ def from_sympy(expr: Any, symbols: Mapping[Any, str]) -> sizes.Expr | None:
         name, operands = "Mul", operands[:1] * operands[1]
     if name == "OpaqueUnaryFn_sqrt":
         return ("**", operands[0], 0.5)
-    if name not in _OPERATION_OF:
+    if name not in OPERATION_OF:
         return None
-    if len(operands) == 1 and (whole := _rounded(_OPERATION_OF[name], operands[0])) is not None:
+    if len(operands) == 1 and (whole := _rounded(OPERATION_OF[name], operands[0])) is not None:
         return whole
     if len(operands) == 1:
-        return (_OPERATION_OF[name], operands[0])
-    return reduce(lambda left, right: (_OPERATION_OF[name], left, right), operands)
+        return (OPERATION_OF[name], operands[0])
+    return reduce(lambda left, right: (OPERATION_OF[name], left, right), operands)
 
 
 def is_short(number: float) -> bool:

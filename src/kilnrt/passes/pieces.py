@@ -101,6 +101,6 @@ def _require_always(graph: Graph, expr: Any, assumed: Any) -> None:
     names = sizes.dims_in(claim[0])
     conditions = [condition for condition in graph.signature.conditions if set(sizes.dims_in(condition)) <= set(names)]
     for point in points(graph.signature.dims_in(claim[0])):
-        possible = min(point.values(), default=2) > 1 and all(sizes.evaluate(c, point) for c in conditions)
+        possible = min(point.values(), default=2) > 1 and all(sizes.holds(c, point) for c in conditions)
         if possible and sizes.evaluate(claim[0], point) != claim[1]:
             raise Undecomposable(f"its decomposition would fix {sizes.text(claim[0])} at {claim[1]}")

@@ -68,7 +68,8 @@ class Reference:
         signature, tested, kept, binding = self._graph.signature, [], [], []
         for condition in signature.conditions:
             failing = _failing_sizes(signature, condition)
-            if failing and all(self._agrees(graph_runner, sizes) for sizes in failing):
+            is_given = condition in self._source.arguments.signature.conditions  # The source cannot tell if it matters.
+            if failing and not is_given and all(self._agrees(graph_runner, sizes) for sizes in failing):
                 tested += failing
             else:
                 kept.append(condition)
@@ -152,7 +153,7 @@ def _in_words(signature: Signature, conditions: list[size_math.Expr]) -> Iterato
         own = [condition for condition in conditions if size_math.dims_in(condition) == {dim.name}]
         if len(own) > 1 and dim.max - dim.min <= _MAX_LISTED:
             conditions = [condition for condition in conditions if condition not in own]
-            met = [n for n in range(dim.min, dim.max + 1) if all(size_math.evaluate(c, {dim.name: n}) for c in own)]
+            met = [n for n in range(dim.min, dim.max + 1) if all(size_math.holds(c, {dim.name: n}) for c in own)]
             runs = [[n for _, n in run] for _, run in itertools.groupby(enumerate(met), lambda pair: pair[1] - pair[0])]
             listed = [f"{run[0]}..{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs]
             yield f"{dim.name} is in {', '.join([*listed[:3], '...', listed[-1]] if len(listed) > 6 else listed)}"
@@ -173,5 +174,5 @@ def _failing_sizes(signature: Signature, condition: size_math.Expr) -> list[Size
     """The smallest and the largest sizes at which a condition fails."""
     usual = signature.named(signature.corner("opt"))
     used = [dim for dim in signature.dims if dim.name in size_math.dims_in(condition)]
-    failing = [tuple((usual | point).values()) for point in points(used) if not size_math.evaluate(condition, point)]
+    failing = [tuple((usual | point).values()) for point in points(used) if not size_math.holds(condition, point)]
     return list(dict.fromkeys([min(failing), max(failing)])) if failing else []
