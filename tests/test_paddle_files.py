@@ -5,10 +5,11 @@ import pickle
 import random
 import shutil
 import struct
+from pathlib import Path
 
 import numpy as np
 import pytest
-from paddle_cases import IMAGE, F, branches, normal, parameter, uniform
+from paddle_cases import CASES, IMAGE, F, case, normal, parameter
 from paddle_legacy_cases import LEGACY
 from paddle_support import answers, assert_same, evaluated, save, without_paddle
 from support import python
@@ -199,6 +200,18 @@ def test_too_large_a_pir_program_is_refused(originals, tmp_path, op):
     refused(path, "limit of 200,000 nodes")
 
 
+@pytest.mark.parametrize(
+    ("shape", "cause"), [(2**31, "attribute 'shape' is damaged"), ([2**31], "limit of 2,147,483,647 elements")]
+)
+def test_a_damaged_size_is_not_filled(originals, tmp_path, shape, cause):
+    source = shutil.copytree(originals / ".json", tmp_path / "model") / "inference.json"
+    file = json.loads(source.read_text())
+    full = next(op for op in file["program"]["regions"][0]["blocks"][0]["ops"] if op["#"] == "1.full")
+    next(attribute for attribute in full["A"] if attribute["N"] == "shape")["AT"]["D"] = shape
+    source.write_text(json.dumps(file))
+    refused(source, cause)
+
+
 def test_a_block_that_holds_itself(tmp_path):
     case = LEGACY["while, fixed"]
     save(tmp_path / "loop", case.function, case.inputs, legacy=True, run=False)
@@ -306,17 +319,42 @@ def fuzz(path, mutate, inputs, rounds, seed=0):
     return refusals
 
 
-def test_fuzzed_files(program):
-    structured = mutated_json if program.suffix == ".json" else mutated_message
-    for path, mutate in ((program, structured), (program, mutated_bytes), (parameters(program), mutated_bytes)):
-        assert 0 < fuzz(path, mutate, [IMAGE], 300) < 300
+FUZZED = {
+    "network/pir.json": case(network, IMAGE),
+    "network/legacy.pdmodel": case(network, IMAGE),
+    "branches/pir.json": CASES["if, taken"],
+    "branches/legacy.pdmodel": LEGACY["if, taken"],
+}
 
 
-@pytest.mark.parametrize("legacy", [False, True])
-def test_fuzzed_branches(legacy, tmp_path):
-    function, inputs = (
-        (LEGACY["if, taken"].function, LEGACY["if, taken"].inputs) if legacy else (branches, [uniform(3, 5)])
-    )
-    save(tmp_path / "model", function, inputs, legacy, run=False)
-    path = tmp_path / ("model.pdmodel" if legacy else "model.json")
-    assert 0 < fuzz(path, mutated_message if legacy else mutated_json, inputs, 300) < 300
+def save_fuzzed(folder):
+    for name, model in FUZZED.items():
+        path = Path(folder, name)
+        is_legacy = path.suffix == ".pdmodel"
+        save(path.with_suffix(""), model.function, model.inputs, is_legacy, model.batched, run=False)
+        if is_legacy:
+            message = schema.parse("Program", path.read_bytes())
+            for attribute in (item for block in message.blocks for op in block.ops for item in op.attributes):
+                if attribute.name == "op_callstack":
+                    del attribute.strings[:]
+            path.write_bytes(message.SerializeToString())
+
+
+@pytest.fixture(scope="module")
+def fuzzed(tmp_path_factory):
+    """The same bytes everywhere, so that a seed means the same mutations. Paddle's names count on through a process."""
+    folder = tmp_path_factory.mktemp("fuzzed")
+    done = python("-c", "import sys, test_paddle_files as tests; tests.save_fuzzed(sys.argv[1])", folder)
+    assert done.returncode == 0, done.stderr
+    return folder
+
+
+@pytest.mark.parametrize("name", FUZZED)
+def test_fuzzed_files(fuzzed, name):
+    program = fuzzed / name
+    assert b".py" not in program.read_bytes()
+    damages = [(program, mutated_json if program.suffix == ".json" else mutated_message)]
+    if name.startswith("network"):
+        damages += [(program, mutated_bytes), (parameters(program), mutated_bytes)]
+    for path, mutate in damages:
+        assert 0 < fuzz(path, mutate, FUZZED[name].inputs, 300) < 300

@@ -23,6 +23,7 @@ _ELEMENT_TYPES = {
     "i64": torch.int64, "f16": torch.float16, "bf16": torch.bfloat16, "f32": torch.float32, "f64": torch.float64,
     "c64": torch.complex64, "c128": torch.complex128, "f8e4m3fn": torch.float8_e4m3fn, "f8e5m2": torch.float8_e5m2,
 }  # fmt: skip
+_PLAIN = {"bool": bool, "i32": int, "i64": int, "f32": float, "f64": float, "str": str, "intarray": list[int]}
 _NOT_FINITE = {"INF": math.inf, "-INF": -math.inf, "NaN": math.nan}
 # Attributes that say nothing of an op's result.
 _NOTES = frozenset({"struct_name", "place", "op_role", "chunk_id", "origin_id", "op_dist_attr", "stop_gradient"})
@@ -294,7 +295,14 @@ def _declared(name: str, kind: _Tagged | None) -> Declared:
 
 
 def _attributes(items: list[Any]) -> dict[str, Any]:
-    return {item.name: _value(item.value) for item in items if isinstance(item, _Attribute)}
+    found = {}
+    for item in items:
+        if isinstance(item, _Attribute):
+            try:
+                found[item.name] = _value(item.value)
+            except msgspec.ValidationError as error:
+                raise Malformed(f"its attribute {item.name!r:.60} is damaged ({error!s:.200})") from None
+    return found
 
 
 def _value(tagged: _Tagged) -> Any:
@@ -312,4 +320,4 @@ def _value(tagged: _Tagged) -> Any:
         return _DTYPES.get(name)
     if kind == "scalar":
         return msgspec.convert(tagged.data, tuple[str, bool | int | float])[1]
-    return tagged.data
+    return msgspec.convert(tagged.data, _PLAIN.get(kind, Any))

@@ -9,6 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from kilnrt.core import limits
+from kilnrt.core.errors import CaptureError
 from kilnrt.frontends.imported import values
 from kilnrt.frontends.imported.table import Number, Scalar, Shaped
 from kilnrt.frontends.paddle.ops.elementwise import as_type
@@ -32,6 +34,8 @@ def numel(x: Shaped) -> Any:
 
 @op("full")
 def full(shape: list[int], value: Scalar = 0.0, dtype: torch.dtype = torch.float32) -> Tensor:
+    longest = max((size for size in shape if isinstance(size, int)), default=0)
+    limits.SIZE.require(longest, "A tensor that the model fills", CaptureError)
     value = as_type(value, dtype)
     if isinstance(value, Tensor):
         return value.expand(shape)
