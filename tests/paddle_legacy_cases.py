@@ -69,7 +69,7 @@ STILL_WRITTEN = """scale; clip; clip by data; cast; where; powers; shrinks; prel
     temporal shift; unfold; slices; slice by sizes; strides; set a number; set a tensor; gather; gather by coordinates;
     along an axis; put along an axis; embedding; index add; scatter; einsum; lstm with lengths; gru; batch norm; layer norm;
     group norm; instance norm; whole norms; conv; conv, same and valid; conv of three axes; transposed; pools; adaptive pools;
-    pools with positions; pools of three axes; nearest; bilinear; bicubic; linear resize; trilinear; resize by sizes;
+    pools with positions; pools of three axes; nearest; nearest by fractions; bilinear; bicubic; linear resize; trilinear; resize by sizes;
     affine grid; prior boxes; decoded boxes; yolo; plain nms; proposals; levels; roi align; deformable; while, fixed; while, by a size;
     while, into a list"""
 

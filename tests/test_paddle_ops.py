@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 
 import pytest
-from paddle_cases import CASES
+from paddle_cases import CASES, IMAGE, F
 from paddle_legacy_cases import GPU_ONLY, LEGACY
 from paddle_support import answers, assert_same, evaluated, paddle, save, without_paddle
 
@@ -55,6 +55,19 @@ def test_a_pir_program_compiles_and_matches(name, saved):
 def test_a_legacy_program_matches(name, saved):
     prefix, wanted = saved("legacy", name)
     assert_same(evaluated(without_paddle(prefix), ALL["legacy"][name].inputs), wanted)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: F.max_pool2d(x, 2, 2, 2),
+        lambda x: F.max_pool2d(x, 2, 3, 1, return_mask=True, ceil_mode=True),
+        lambda x: F.interpolate((x.abs() * 50).cast("uint8"), [9, 5], mode="bilinear"),
+    ],
+)
+def test_settings_that_pytorch_reads_otherwise_run_in_paddle(function, tmp_path):
+    wanted = save(tmp_path / "model", function, [IMAGE])
+    assert_same(evaluated(tmp_path / "model", [IMAGE]), wanted)
 
 
 def test_the_cases_hold_every_op_of_paddles_own_converter(saved):

@@ -38,7 +38,8 @@ def hardtanh(x: Tensor, t_min: float = 0, t_max: float = 24) -> Tensor:
 
 @op("hardshrink")
 def hardshrink(x: Tensor, threshold: float = 0.5) -> Tensor:
-    return F.hardshrink(x, threshold)
+    """Unlike PyTorch's, it keeps the threshold itself."""
+    return x.masked_fill(x.abs() < threshold, 0)
 
 
 @op("softshrink")

@@ -11,6 +11,7 @@ from kilnrt.frontends.imported import windows
 from kilnrt.frontends.imported.resize import resize
 from kilnrt.frontends.imported.table import Unsupported
 from kilnrt.frontends.paddle.ops.table import channels_first, has_channels_last, is_exactly, op
+from kilnrt.torch_private import is_certain
 
 _FUSED_ACTIVATIONS = {
     "identity": lambda x: x, "relu": F.relu, "relu6": F.relu6, "sigmoid": torch.sigmoid, "tanh": torch.tanh,
@@ -124,8 +125,7 @@ def pool(
         if global_pooling or adaptive:
             return _adaptive_pool(x, [1] * (x.ndim - 2) if global_pooling else kernel_size, pooling_type)
         begins, ends = _padding(x, kernel_size, strides, paddings, padding_algorithm)
-        if ceil_mode and any(map(_ends_in_padding, x.shape[2:], kernel_size, strides, begins, ends)):
-            raise Unsupported("a last window that holds only padding")
+        ends = _pool_ends(x, kernel_size, strides, begins, ends, ceil_mode)
         if pooling_type == "max":
             return windows.max_pool(x, kernel_size, strides, begins, ends, ceil_mode=ceil_mode)
         if not exclusive and begins != ends:
@@ -135,6 +135,20 @@ def pool(
     if pooling_type not in ("max", "avg"):
         raise Unsupported(f"pooling_type={pooling_type}")
     return channels_first(reduce, x, data_format)
+
+
+def _pool_ends(
+    x: Tensor, kernel: list[int], strides: list[int], begins: list[int], ends: list[int], ceil_mode: bool
+) -> list[int]:
+    """Paddle rounds the number of windows towards zero, so an input a little smaller than the window gets one."""
+    found = []
+    for size, span, stride, begin, end in zip(x.shape[2:], kernel, strides, begins, ends, strict=True):
+        is_wide = is_certain(begin >= span) or is_certain(end >= span)
+        if is_wide or (ceil_mode and _ends_in_padding(size, span, stride, begin, end)):
+            raise Unsupported("a window that holds only padding")
+        is_short = isinstance(size, int) and 0 < span - size - begin - end - (stride - 1) * ceil_mode < stride
+        found.append(span - size - begin if is_short else end)
+    return found
 
 
 def _ends_in_padding(size: int, kernel: int, stride: int, begin: int, end: int) -> bool:
@@ -178,7 +192,9 @@ def max_pool_with_index(
     if global_pooling or adaptive:
         y, index = getattr(F, f"adaptive_max_pool{rank}d")(x, [1] * rank if global_pooling else kernel_size, True)
     else:
-        y, index = getattr(F, f"max_pool{rank}d")(x, kernel_size, strides, paddings, dilations or 1, ceil_mode, True)
+        spans = [(size - 1) * gap + 1 for size, gap in zip(kernel_size, dilations or [1] * rank, strict=True)]
+        ends = _pool_ends(x, spans, strides, paddings, paddings, ceil_mode)
+        y, index = windows.max_pool(x, kernel_size, strides, paddings, ends, dilations, ceil_mode, indices=True)
     return y, index.int()
 
 
@@ -208,13 +224,27 @@ def interpolate(
     def resample(x: Tensor) -> Tensor:
         scaled = scales and [_scaled(size, factor) for size, factor in zip(x.shape[2:], scales, strict=True)]
         sizes = size_tensor or out_size or scaled or [out_d, out_h, out_w][-rank:]
+        if all(is_certain(new == old) for new, old in zip(sizes, x.shape[2:], strict=True)):
+            return x  # Whatever the scale.
+        if mode != "nearest" and not x.is_floating_point():
+            raise Unsupported("integers, which Paddle rounds down")
         if mode == "cubic" and not align_corners and any(is_exactly(size, 1) for size in sizes):
             raise Unsupported("a size of 1, for which Paddle samples outside the image")
         factors = [1.0, 1.0, *scales] if scales and not align_corners else None
+        if mode == "nearest" and factors and any(isinstance(factor, float) and factor % 0.25 for factor in factors):
+            return _nearest_by_reciprocal(x, sizes, factors[2:])
         rounding = "round_prefer_ceil" if align_corners else "floor"
         return resize(x, [*x.shape[:2], *sizes], factors, mode, coordinates, rounding)
 
     return channels_first(resample, x, data_format)
+
+
+def _nearest_by_reciprocal(x: Tensor, sizes: Sequence[Any], scales: list[float]) -> Tensor:
+    """Paddle multiplies by the reciprocal in 32 bits. At a scale such as 1.2, dividing finds other pixels."""
+    for axis, (size, scale) in enumerate(zip(sizes, scales, strict=True), 2):
+        places = torch.arange(size, dtype=torch.float32) * (1 / scale)
+        x = x.index_select(axis, places.long().clamp(max=x.shape[axis] - 1))
+    return x
 
 
 def _scaled(size: int, factor: float) -> Any:

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+from numpy import float32
 from torch import Tensor
 
 from kilnrt.core import limits
@@ -15,6 +16,7 @@ from kilnrt.frontends.imported import values
 from kilnrt.frontends.imported.table import Number, Scalar, Shaped
 from kilnrt.frontends.paddle.ops.elementwise import as_type
 from kilnrt.frontends.paddle.ops.table import op
+from kilnrt.torch_private import is_certain
 
 
 @op("shape")
@@ -90,14 +92,21 @@ def filled_from(numbers: Any, shape: Sequence[int], dtype: torch.dtype) -> Tenso
 
 @op("arange")
 def arange(start: Number, end: Number, step: Number, dtype: torch.dtype | None = None) -> Tensor:
-    return torch.arange(start, end, step, dtype=dtype)
+    if dtype == torch.float32 and all(isinstance(number, int | float) for number in (start, end, step)):
+        # Paddle counts the steps in 32 bits, in which there are three from 1 to 1.3 by 0.1.
+        end = start + (math.ceil((float32(end) - float32(start)) / float32(step)) - 0.5) * step
+    return torch.arange(start, start if is_certain((end - start) * step < 0) else end, step, dtype=dtype)
 
 
 @op("linspace")
 def linspace(start: Number, stop: Number, number: int, dtype: torch.dtype = torch.float32) -> Tensor:
     step = (stop - start) / torch.sym_max(number - 1, 1)
     wide = torch.float32 if dtype.is_floating_point and dtype != torch.float64 else torch.float64
-    return (torch.arange(number, dtype=wide) * step + start).to(dtype)
+    index = torch.arange(number, dtype=wide)
+    # The second half counts from the end, so that rounding cannot leave the last number short of it.
+    return torch.where(
+        index < torch.sym_max(number // 2, 1), index * step + start, (index - (number - 1)) * step + stop
+    ).to(dtype)
 
 
 @op("eye")
@@ -113,7 +122,7 @@ def one_hot(x: Tensor, num_classes: int) -> Tensor:
 
 @op("sequence_mask")
 def sequence_mask(x: Tensor, max_len: int = -1, out_dtype: torch.dtype = torch.int64) -> Tensor:
-    length: Any = x.max().item() if isinstance(max_len, int) and max_len < 0 else max_len
+    length: Any = x.max().long().item() if isinstance(max_len, int) and max_len < 0 else max_len
     return (torch.arange(length, dtype=x.dtype) < x[..., None]).to(out_dtype)
 
 

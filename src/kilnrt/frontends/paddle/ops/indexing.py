@@ -13,6 +13,7 @@ from kilnrt.frontends.imported import slicing
 from kilnrt.frontends.imported.table import Unsupported
 from kilnrt.frontends.paddle.ops.creation import filled_from
 from kilnrt.frontends.paddle.ops.table import along, is_exactly, op
+from kilnrt.torch_private import is_certain
 
 _REDUCTIONS = {"add": "sum", "mul": "prod", "multiply": "prod", "mean": "mean", "amax": "amax", "amin": "amin"}
 
@@ -42,8 +43,14 @@ def strided_slice(
     dropped = {axis % x.ndim for axis in decrease_axis or ()}
     ranges = {axis % x.ndim: bounds for axis, *bounds in zip(axes, starts, ends, strides, strict=True)}
     for axis, (start, end, step) in sorted(ranges.items(), reverse=True):
-        x = x.select(axis, start) if axis in dropped else slicing.strided_slice(x, [axis], [start], [end], [step])
+        x = x.select(axis, start) if axis in dropped else _sliced(x, axis, start, end, step)
     return x
+
+
+def _sliced(x: Tensor, axis: int, start: int, end: int, step: int) -> Tensor:
+    """A backward slice that starts before the front is empty, as in NumPy. In ONNX it holds the first element."""
+    is_empty = step < 0 and is_certain(start + x.shape[axis] < 0)
+    return x.narrow(axis, 0, 0) if is_empty else slicing.strided_slice(x, [axis], [start], [end], [step])
 
 
 @op("set_value")
@@ -81,7 +88,7 @@ def set_value_with_tensor(
     ]
     nested = [x]
     for axis, start, end, step in zip(axes, starts, ends, steps, strict=True):
-        nested.append(slicing.strided_slice(nested[-1], [axis], [start], [end], [step]))
+        nested.append(_sliced(nested[-1], axis, start, end, step))
     shape = list(nested.pop().shape)
     seen = [size for axis, size in enumerate(shape) if axis not in decrease_axes]
     for axis in sorted(none_axes):
@@ -91,7 +98,7 @@ def set_value_with_tensor(
         if step > 0:
             result = whole.slice_scatter(result, axis, start, end, step)
         else:
-            index = slicing.strided_slice(torch.arange(whole.shape[axis]), [0], [start], [end], [step])
+            index = _sliced(torch.arange(whole.shape[axis]), 0, start, end, step)
             result = whole.index_copy(axis, index, result)
     return result
 

@@ -64,12 +64,12 @@ def group_norm(
     groups: int = 1,
     data_format: str = "NCHW",
 ) -> Tensor:
-    return channels_first(lambda x: F.group_norm(x, groups, scale, bias, epsilon), x, data_format)
+    return channels_first(lambda x: torch.group_norm(x, groups, scale, bias, epsilon), x, data_format)
 
 
 @op("instance_norm")
 def instance_norm(x: Tensor, scale: Tensor | None = None, bias: Tensor | None = None, epsilon: float = 1e-5) -> Tensor:
-    return F.instance_norm(x, weight=scale, bias=bias, eps=epsilon)
+    return torch.instance_norm(x, scale, bias, None, None, True, 0.1, epsilon, False)  # F's refuses a single pixel.
 
 
 @op("norm")
