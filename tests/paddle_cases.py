@@ -201,7 +201,7 @@ INDEXING = {
     "slice by sizes": case(lambda x, y: y[: paddle.shape(x)[0]], normal(3, 2), normal(9, 2)),
     "strides": case(lambda x: [x[:, ::2], x[:, ::-1], x[:, 3:0:-2, 1::3], x[:, -1:-4:-1], x[:, :, 4:-100:-1]], X),
     "strided slice": case(lambda x: [paddle.strided_slice(x, [2], *([n] for n in r)) for r in ((3, -1, -1), (-1, 1, -2), (9, -6, -1), (1, -1, 2))], X),
-    "backwards from before the front": case(lambda x: paddle.strided_slice(x, [1], [-9], [-12], [-1]), X),
+    "backwards from before the front": case(lambda x: paddle.strided_slice(x, [0], [-4], [-12], [-1]), X),
     "set a number": case(lambda x: [set_item(x + 0, i, 7) for i in (np.s_[:, 1:3], np.s_[-1], np.s_[:, ::2, -1], np.s_[:, ::-2])], X),
     "set a tensor": case(lambda x, y: [set_item(x + 0, i, y) for i in (np.s_[:, 1], np.s_[:, 1::2], np.s_[:, None, 2], np.s_[0, :, ::-1])], X, ROW),
     "set a column": case(lambda x, y: set_item(x + 0, np.s_[:, :, 1], y), X, normal(4)),

@@ -13,7 +13,6 @@ from kilnrt.frontends.imported import slicing
 from kilnrt.frontends.imported.table import Unsupported
 from kilnrt.frontends.paddle.ops.creation import filled_from
 from kilnrt.frontends.paddle.ops.table import along, is_exactly, op
-from kilnrt.torch_private import is_certain
 
 _REDUCTIONS = {"add": "sum", "mul": "prod", "multiply": "prod", "mean": "mean", "amax": "amax", "amin": "amin"}
 
@@ -49,8 +48,9 @@ def strided_slice(
 
 def _sliced(x: Tensor, axis: int, start: int, end: int, step: int) -> Tensor:
     """A backward slice that starts before the front is empty, as in NumPy. In ONNX it holds the first element."""
-    is_empty = step < 0 and is_certain(start + x.shape[axis] < 0)
-    return x.narrow(axis, 0, 0) if is_empty else slicing.strided_slice(x, [axis], [start], [end], [step])
+    if step < 0:
+        x, start, end, step = x.flip(axis), -1 - start, -1 - end, -step
+    return slicing.strided_slice(x, [axis], [start], [end], [step])
 
 
 @op("set_value")
