@@ -1,5 +1,7 @@
 """Mistakes in a call, and what the user is told."""
 
+import functools
+
 import numpy as np
 import pytest
 import torch
@@ -111,3 +113,39 @@ def test_the_runtime_cache_is_written_and_read_again(tmp_path):
     model, x = mlp().cuda().half(), X.cuda().half()
     first, second = (compile_on("cuda", model, (x,), tensorrt=options)(x) for _ in range(2))
     assert first.equal(second) and (tmp_path / "kernels.cache").stat().st_size > 1000
+
+
+class Lazy(nn.Module):
+    """It fills an attribute, a buffer and a dict at its first call."""
+
+    def __init__(self):
+        super().__init__()
+        self.tables = {}
+
+    def forward(self, x):
+        if not hasattr(self, "ramp"):
+            self.ramp = torch.arange(16.0)
+            self.register_buffer("ones", torch.ones(16), persistent=False)
+        return x * self.ramp + self.ones + self.tables.setdefault("twos", torch.full([16], 2.0))
+
+
+def test_a_model_that_fills_its_own_caches_is_left_as_it_was():
+    model = nn.Sequential(Lazy())
+    fast = compile_on("cpu", model, (X,))
+    assert not (hasattr(model[0], "ramp") or list(model.buffers()) or model[0].tables)
+    assert fast(X).equal(model(X))
+
+
+def test_a_cache_outside_of_the_model_must_be_filled_first():
+    ramp = functools.cache(torch.arange)
+    model = Function(lambda x: x + ramp(16))
+    with pytest.raises(KilnError, match="call the model once before compiling"):
+        compile_on("cpu", model, (X,))
+    ramp.cache_clear()
+    assert model(X).equal(compile_on("cpu", model, (X,))(X))
+
+
+def test_a_size_that_the_code_fixes_is_refused_though_the_ends_of_its_range_agree():
+    model = Function(lambda x: x * {5: 2}.get(int(x.shape[0]), 1))
+    with pytest.raises(KilnError, match=r"holds only where \(n == 3\)"):
+        compile_on("cpu", model, [Input([Dim("n", opt=3, max=8)])])

@@ -23,6 +23,7 @@ from kilnrt.core.events import Events
 from kilnrt.core.options import PRECISIONS, Options
 from kilnrt.core.store import Store
 from kilnrt.frontends import source as sources
+from kilnrt.frontends.attributes import attributes_kept
 from kilnrt.frontends.batches import inputs_from
 from kilnrt.frontends.capture import capture
 from kilnrt.frontends.imported.catalog import catalog_of
@@ -156,7 +157,7 @@ def compile_prepared(prepared: Prepared, options: Options, events: Events, start
         options = replace(options, backends=("parser",), require_full_compilation=False)
     if device.type != "gpu":
         prepared.require_graph()
-    with last_resort(prepared):
+    with last_resort(prepared), attributes_kept(prepared.source.module.modules()):
         checks = reference_checks(prepared, options, events)
         state = dict(zip((spec.name for spec in checks.signature.state), prepared.source.state.values(), strict=True))
         with on_device(device):

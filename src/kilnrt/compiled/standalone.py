@@ -22,6 +22,7 @@ from kilnrt.core.errors import BuildError, VerificationError
 from kilnrt.core.events import Events
 from kilnrt.core.options import Options
 from kilnrt.core.store import digest
+from kilnrt.frontends.attributes import attributes_kept
 from kilnrt.ir.nodes import is_tensor
 from kilnrt.ir.region import Region
 from kilnrt.planner import remedies
@@ -53,7 +54,7 @@ def plain_engine(prepared: Prepared, options: Options, events: Events) -> bytes:
         raise BuildError(f"The model writes to {name!r}, which a plain engine cannot. Use kilnrt.compile.")
     if not prepared.failure and not all(isinstance(item, Node) and is_tensor(item) for item in prepared.graph.outputs):
         raise BuildError("The model returns a number that depends on its sizes. An engine returns tensors alone.")
-    with last_resort(prepared):
+    with last_resort(prepared), attributes_kept(prepared.source.module.modules()):
         checks = reference_checks(prepared, options, events)
     store, key = store_for(options), ""
     if store:

@@ -21,6 +21,7 @@ from kilnrt.core import limits, sizes
 from kilnrt.core.errors import CaptureError, KilnError, summary
 from kilnrt.core.signature import Signature, TensorSpec
 from kilnrt.core.structure import Structure, describe
+from kilnrt.frontends.attributes import attributes_kept
 from kilnrt.frontends.bounds import require_bounded_inputs
 from kilnrt.frontends.exported import ExportedModule
 from kilnrt.frontends.imported.catalog import catalog_of
@@ -95,7 +96,7 @@ def capture(source: Source) -> Graph:
     require_bounded_inputs(source.arguments.signature)
     results: list[tuple[Structure, list[str]]] = []
     try:
-        with _quiet(), torch.no_grad(), torch_private.exporting():
+        with _quiet(), torch.no_grad(), torch_private.exporting(), attributes_kept(source.module.modules()):
             program = _export(source, results)
     except KilnError:
         raise
@@ -206,7 +207,7 @@ def _copy_nodes(module: Any, graph: fx.Graph, copies: dict[fx.Node, fx.Node]) ->
 
 def _has_failed(node: fx.Node) -> bool:
     """An op that raised stays in the trace, even if the model then took another way."""
-    is_unfinished = isinstance(node.target, torch_private.OpOverload) and not node.users and "val" not in node.meta
+    is_unfinished = isinstance(node.target, torch_private.OpOverload) and not node.users and value(node) is None
     return is_unfinished and bool(torch_private.schema(node.target).returns)  # type: ignore[arg-type]
 
 

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from kilnrt import torch_private
 from kilnrt.core import sizes as size_math
 from kilnrt.core.errors import CaptureError, InputError, summary
 from kilnrt.core.signature import Signature, Sizes
@@ -68,8 +69,11 @@ class Reference:
         signature, tested, kept, binding = self._graph.signature, [], [], []
         for condition in signature.conditions:
             failing = _failing_sizes(signature, condition)
-            is_given = condition in self._source.arguments.signature.conditions  # The source cannot tell if it matters.
-            if failing and not is_given and all(self._agrees(graph_runner, sizes) for sizes in failing):
+            if (
+                failing
+                and not self._is_beyond_testing(condition)
+                and all(self._agrees(graph_runner, sizes) for sizes in failing)
+            ):
                 tested += failing
             else:
                 kept.append(condition)
@@ -84,6 +88,11 @@ class Reference:
                     "compile the other sizes separately."
                 )
         return [sizes for sizes in tested if signature.broken_condition(sizes) is None]
+
+    def _is_beyond_testing(self, condition: size_math.Expr) -> bool:
+        """A dim that the code fixed may have chosen any path, and an exported source shares its graph's mistakes."""
+        fixes_a_dim = condition[0] == "==" and isinstance(condition[1], str) and isinstance(condition[2], int)
+        return fixes_a_dim or condition in self._source.arguments.signature.conditions
 
     def _agrees(self, graph_runner: Callable[[], Any], sizes: Sizes) -> bool:
         try:
@@ -124,6 +133,11 @@ class Reference:
             raise CaptureError(
                 f"The model fails or changes its result's form on {what} ({summary(error)}).{advice}"
             ) from error
+        if any(torch_private.is_fake(item.values) for item in expected):
+            raise CaptureError(
+                "The model kept a tensor of the trace in a cache outside of its modules. In a new process, call the "
+                "model once before compiling it, so that the cache holds real tensors."
+            )
         if not all(item.is_informative for item in expected):
             raise CaptureError(f"The model returns only NaN on {what}, so nothing can be checked.{advice}")
         return Check(sizes, seed, inputs, expected, cache(partial(self._losses, inputs, expected)))
