@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import tempfile
 import warnings
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -15,6 +15,7 @@ import torch
 from kilnrt.core.errors import CaptureError, KilnError
 from kilnrt.core.structure import Structure, describe
 from kilnrt.frontends.arguments import Arguments
+from kilnrt.frontends.attributes import attributes_kept
 from kilnrt.frontends.imported.graph import Block, Model, Node, Runtime
 from kilnrt.frontends.paddle.executor import import_paddle
 from kilnrt.frontends.paddle.files import read
@@ -147,18 +148,9 @@ def _flat(layer: Any, arguments: Arguments, structures: list[Structure]) -> Any:
     return wrapper
 
 
-@contextmanager
-def _restored(layer: Any) -> Iterator[None]:
+def _restored(layer: Any) -> AbstractContextManager[None]:
     """Tracing replaces the `forward` of every sublayer, and leaves whatever those assigned."""
-    saved = [(vars(part), dict(vars(part)), dict(part._buffers)) for part in layer.sublayers(include_self=True)]
-    try:
-        yield
-    finally:
-        for attributes, before, buffers in saved:
-            attributes.clear()
-            attributes.update(before)
-            attributes["_buffers"].clear()
-            attributes["_buffers"].update(buffers)
+    return attributes_kept(layer.sublayers(include_self=True))
 
 
 def _refuse_training(layer: Any) -> None:
