@@ -149,3 +149,8 @@ def test_a_size_that_the_code_fixes_is_refused_though_the_ends_of_its_range_agre
     model = Function(lambda x: x * {5: 2}.get(int(x.shape[0]), 1))
     with pytest.raises(KilnError, match=r"holds only where \(n == 3\)"):
         compile_on("cpu", model, [Input([Dim("n", opt=3, max=8)])])
+
+
+def test_an_autocast_around_compile_is_named():
+    with torch.autocast("cpu"), pytest.raises(KilnError, match=r"torch\.autocast"):
+        compile_on("cpu", mlp(), (X,))

@@ -98,7 +98,7 @@ class _Archive:
     def _assumptions(self, operands: dict[str, Any]) -> Assumptions:
         bounds = self._program["range_constraints"]
         ranges = {name: (ends.get("min_val") or 1, ends.get("max_val")) for name, ends in bounds.items()}
-        return Assumptions(operands, ranges, self._program["guards_code"])
+        return Assumptions(operands, ranges, self._program.get("guards_code", []))
 
     def _input(self, name: str, assumed: Assumptions) -> Input:
         meta = self._graph["tensor_values"][name]

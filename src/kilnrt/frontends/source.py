@@ -88,6 +88,8 @@ class Source:
     @property
     def advice(self) -> str:
         """What is known to make this model differ from its own captured graph."""
+        if torch.is_autocast_enabled(self.device.type):
+            return "A capture does not see the torch.autocast around it: compile outside of it, with precision=."
         if not any(getattr(module, "use_nested_tensor", False) for module in self.module.modules()):
             return ""
         return (
