@@ -10,18 +10,28 @@ from typing import Any
 _CONTAINERS = (dict, OrderedDict, list, set)
 
 
-@contextmanager
-def attributes_kept(modules: Iterable[Any]) -> Iterator[None]:
-    """Also the items of their plain containers, among which are the buffers. What did not change is not touched."""
-    held = [item for module in modules for item in (vars(module), *vars(module).values()) if type(item) in _CONTAINERS]
-    saved = list(map(copy.copy, held))
-    try:
-        yield
-    finally:
-        for container, before in zip(held, saved, strict=True):
+class Attributes:
+    """Those of some modules as they are now, with the items of their plain containers, among which are the buffers."""
+
+    def __init__(self, modules: Iterable[Any]) -> None:
+        held = (item for module in modules for item in (vars(module), *vars(module).values()))
+        self._saved = [(item, copy.copy(item)) for item in held if type(item) in _CONTAINERS]
+
+    def restore(self) -> None:
+        """What did not change is not touched."""
+        for container, before in self._saved:
             if len(container) != len(before) or not all(map(operator.is_, _items(container), _items(before))):
                 container.clear()
                 (container.extend if isinstance(container, list) else container.update)(before)
+
+
+@contextmanager
+def attributes_kept(modules: Iterable[Any]) -> Iterator[None]:
+    attributes = Attributes(modules)
+    try:
+        yield
+    finally:
+        attributes.restore()
 
 
 def _items(container: Any) -> Iterable[Any]:

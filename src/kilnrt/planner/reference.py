@@ -187,6 +187,6 @@ def _small_sizes(signature: Signature) -> list[Sizes]:
 def _failing_sizes(signature: Signature, condition: size_math.Expr) -> list[Sizes]:
     """The smallest and the largest sizes at which a condition fails."""
     usual = signature.named(signature.corner("opt"))
-    used = [dim for dim in signature.dims if dim.name in size_math.dims_in(condition)]
+    used = signature.dims_in(condition)
     failing = [tuple((usual | point).values()) for point in points(used) if not size_math.holds(condition, point)]
     return list(dict.fromkeys([min(failing), max(failing)])) if failing else []

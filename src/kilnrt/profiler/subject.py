@@ -12,6 +12,7 @@ import torch
 from torch import nn
 
 from kilnrt.core.errors import blaming_inputs
+from kilnrt.frontends.attributes import Attributes
 from kilnrt.frontends.capture import capture
 from kilnrt.frontends.source import Source
 from kilnrt.planner.synthetic import choose_fills, generate
@@ -27,26 +28,22 @@ class ModulePath(str):
 
 
 class _State:
-    """A module that gets a new buffer also gets its attributes back, since one may say what that buffer holds."""
+    """A module that gets a new buffer also gets its attributes back, since one may say what that buffer holds.
+
+    Any other keeps what it has cached, or each timed call would fill that again.
+    """
 
     def __init__(self, module: nn.Module) -> None:
-        self._module, self._attributes = module, dict(vars(module))
-        self._buffers, self._names = self._present(), set(dir(module))
+        self._module, self._attributes = module, Attributes([module])
+        self._buffers = self._present()
 
-    def _present(self) -> dict[str, torch.Tensor]:
-        return dict(self._module.named_buffers(recurse=False, remove_duplicate=False))
+    def _present(self) -> dict[str, int]:
+        """By identity, which holds since `_attributes` keeps the first ones alive."""
+        return {name: id(b) for name, b in self._module.named_buffers(recurse=False, remove_duplicate=False)}
 
     def restore(self) -> None:
-        module, now = self._module, self._present()
-        changed = [name for name in now | self._buffers if now.get(name) is not self._buffers.get(name)]
-        for name in changed:
-            if name in self._buffers or name in self._names:
-                setattr(module, name, self._buffers.get(name))
-            else:
-                delattr(module, name)
-        if changed:
-            vars(module).clear()
-            vars(module).update(self._attributes)
+        if self._present() != self._buffers:
+            self._attributes.restore()
 
 
 class Subject:
